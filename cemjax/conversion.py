@@ -1,0 +1,151 @@
+"""Between the symbols of Eq. 7.13 and 7.15, in the user's units, and whitened components."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cemjax.bells import Bells, proper, to_bells, to_quadratic
+from cemjax.components import Components, Experts, Gates
+from cemjax.linalg import (
+    add_diagonal,
+    diagonal,
+    gram,
+    identity_like,
+    inverse_cholesky,
+    invert_definite,
+    invert_lower,
+    jitter,
+    log_determinant,
+    matmul,
+    matvec,
+    sandwich,
+)
+from cemjax.whitening import Scaling, Whitening
+
+
+class Parameters(NamedTuple):
+    """The symbols of Eq. 7.15, in the user's units.
+
+    Attributes:
+        log_alpha: (M,) log heights of the gates; alpha itself can under- or overflow.
+        mu: (M, Dx) centres of the gates.
+        Sigma: (M, Dx, Dx) spreads of the gates.
+        nu: (M, Dy) intercepts of the experts.
+        Gamma: (M, Dy, Dx) slopes of the experts.
+        Omega: (M, Dy, Dy) covariances of the experts.
+    """
+
+    log_alpha: Array
+    mu: Array
+    Sigma: Array
+    nu: Array
+    Gamma: Array
+    Omega: Array
+
+
+class Joint(NamedTuple):
+    """The mixture of Eq. 7.13 over [x; y]: (M,), (M, Dx + Dy) and (M, Dx + Dy, Dx + Dy)."""
+
+    weights: Array
+    means: Array
+    covariances: Array
+
+
+def log_volume(Sigma: Array) -> Array:
+    """log |2 pi Sigma|^(1/2), the log integral of Nhat."""
+    return -log_determinant(inverse_cholesky(2 * np.pi * Sigma))
+
+
+@partial(jax.jit, static_argnames="inputs")
+def condition(joint: Joint, inputs: tuple[int, ...]) -> Parameters:
+    """Eq. 7.13 to Eq. 7.15."""
+    x = np.array(inputs)
+    y = np.setdiff1d(np.arange(joint.means.shape[-1]), x)
+    S = joint.covariances
+    Sxx, Sxy, Syy = S[:, x][..., x], S[:, x][..., y], S[:, y][..., y]
+    Gamma = matmul(Sxy.mT, invert_definite(Sxx))
+    return Parameters(
+        log_alpha=jnp.log(joint.weights) - log_volume(Sxx),
+        mu=joint.means[:, x],
+        Sigma=Sxx,
+        nu=joint.means[:, y] - matvec(Gamma, joint.means[:, x]),
+        Gamma=Gamma,
+        Omega=Syy - matmul(Gamma, Sxy),
+    )
+
+
+@jax.jit
+def join(theta: Parameters) -> Joint:
+    """Eq. 7.15 to Eq. 7.13, taking the gates for the density of x."""
+    Syx = matmul(theta.Gamma, theta.Sigma)
+    Syy = theta.Omega + matmul(Syx, theta.Gamma.mT)
+    return Joint(
+        jax.nn.softmax(theta.log_alpha + log_volume(theta.Sigma)),
+        jnp.concatenate([theta.mu, theta.nu + matvec(theta.Gamma, theta.mu)], -1),
+        jnp.block([[theta.Sigma, Syx.mT], [Syx, Syy]]),
+    )
+
+
+def _scaling(centre: Array, covariance: Array) -> Scaling:
+    origin = lax.reduce_precision(centre, exponent_bits=8, mantissa_bits=23)
+    return Scaling(origin, centre - origin, jnp.sqrt(diagonal(covariance)))
+
+
+def _outer(a: Array, b: Array) -> Array:
+    return a[None, :, None] * b[None, None, :]
+
+
+def _natural_whitening(theta: Parameters) -> Whitening:
+    """Units in which `theta` is well conditioned: those of the product of its gates."""
+    precisions = invert_definite(theta.Sigma)
+    spread = invert_definite(precisions.mean(0))
+    centre = matvec(spread, matvec(precisions, theta.mu).mean(0))
+    x = _scaling(centre, spread)
+    y = _scaling((theta.nu + matvec(theta.Gamma, centre[None])).mean(0), theta.Omega.mean(0))
+    return Whitening(x, y, inverse_cholesky(spread / _outer(x.scale, x.scale)[0]))
+
+
+@jax.jit
+def internalize(theta: Parameters) -> tuple[Components, Whitening]:
+    whitening = _natural_whitening(lax.stop_gradient(theta))
+    x, y, rotation = whitening
+    centre = (x.origin + x.offset)[None]
+    forward = (rotation / x.scale[None])[None]
+    bells = Bells(
+        theta.log_alpha, matvec(forward, theta.mu - centre), sandwich(forward, theta.Sigma)
+    )
+    intercepts = theta.nu + matvec(theta.Gamma, centre) - (y.origin + y.offset)[None]
+    slopes = matmul(theta.Gamma, invert_lower(forward))
+    experts = Experts.from_factor(
+        jnp.concatenate([intercepts[..., None], slopes], -1) / y.scale[None, :, None],
+        inverse_cholesky(theta.Omega / _outer(y.scale, y.scale)),
+    )
+    return Components(experts, Gates.from_quadratic(to_quadratic(bells))), whitening
+
+
+@jax.jit
+def externalize(components: Components, whitening: Whitening) -> Parameters:
+    x, y, rotation = whitening
+    lift = jax.scipy.linalg.block_diag(jnp.ones((1, 1), rotation.dtype), rotation)
+    quadratic = sandwich(lift.T[None], proper(components.quadratic))
+    # Directions that the rotation ignores, such as constant columns, get unit spread.
+    seen = gram(rotation)
+    ridge = jitter(seen.dtype) ** 1.25 * (1 + diagonal(seen))
+    ignored = identity_like(seen) - matmul(invert_definite(add_diagonal(seen, ridge)), seen)
+    bells = to_bells(quadratic.at[:, 1:, 1:].add(-gram(ignored)[None] / 2))
+
+    centre = (x.origin + x.offset)[None]
+    regression = components.experts.coefficients * y.scale[None, :, None]
+    Gamma = matmul(regression[..., 1:], (rotation / x.scale[None])[None])
+    return Parameters(
+        log_alpha=bells.log_alpha,
+        mu=centre + bells.mu * x.scale[None],
+        Sigma=bells.Sigma * _outer(x.scale, x.scale),
+        nu=(y.origin + y.offset)[None] + regression[..., 0] - matvec(Gamma, centre),
+        Gamma=Gamma,
+        Omega=gram(invert_lower(components.experts.factor).mT) * _outer(y.scale, y.scale),
+    )

@@ -1,0 +1,87 @@
+"""Every matrix product and factorisation in the library.
+
+Products ask for full precision, because float32 otherwise means TF32 on a GPU and bfloat16 on a
+TPU. Factorisations are Gaussian elimination in plain `jax.numpy`: the matrices are small and
+many, and two batched LAPACK calls in one program can deadlock jaxlib 0.10.2 on a CPU.
+"""
+
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+
+def matvec(matrix: Array, vector: Array) -> Array:
+    """(..., I, J) times (..., J)."""
+    return matmul(matrix, vector[..., None])[..., 0]
+
+
+def gram(matrix: Array) -> Array:
+    """`matrix.mT @ matrix`."""
+    return matmul(matrix.mT, matrix)
+
+
+def sandwich(outer: Array, inner: Array) -> Array:
+    """`outer @ inner @ outer.mT`."""
+    return matmul(matmul(outer, inner), outer.mT)
+
+
+def identity_like(matrices: Array) -> Array:
+    """Identities in the shape and dtype of (..., D, D) `matrices`."""
+    return jnp.broadcast_to(jnp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
+
+
+def diagonal(matrices: Array) -> Array:
+    """(..., D, D) to (..., D)."""
+    return jnp.linalg.diagonal(matrices)
+
+
+def add_diagonal(matrices: Array, values: Array) -> Array:
+    """Add (..., D) or (..., 1) `values` to the diagonals of (..., D, D) `matrices`."""
+    return matrices + identity_like(matrices) * values[..., None]
+
+
+def jitter(dtype: DTypeLike) -> float:
+    """The relative ridge that keeps a rounded moment matrix definite: 1e-5 in float32."""
+    return float(jnp.finfo(dtype).eps) ** 0.72
+
+
+def _eliminate(matrices: Array) -> tuple[Array, Array]:
+    """The unit lower-triangular E that makes `E @ matrices` upper triangular, and the pivots."""
+    size = matrices.shape[-1]
+    rows = jnp.arange(size).reshape((1,) * (matrices.ndim - 2) + (size, 1))
+
+    def clear_column(k: Array, work: Array) -> Array:
+        row = lax.dynamic_slice_in_dim(work, k, 1, -2, allow_negative_indices=False)
+        column = lax.dynamic_slice_in_dim(work, k, 1, -1, allow_negative_indices=False)
+        pivot = lax.dynamic_slice_in_dim(row, k, 1, -1, allow_negative_indices=False)
+        return work - jnp.where(rows > k, column / pivot, 0) * row
+
+    work = jnp.concatenate([matrices, identity_like(matrices)], axis=-1)
+    work = lax.fori_loop(0, size - 1, clear_column, work)
+    return work[..., size:], diagonal(work[..., :size])
+
+
+def inverse_cholesky(matrices: Array) -> Array:
+    """The lower-triangular W with `W @ matrices @ W.mT = I`; not finite unless definite."""
+    eliminator, pivots = _eliminate(matrices)
+    return eliminator * lax.rsqrt(pivots)[..., None]
+
+
+def invert_lower(matrices: Array) -> Array:
+    """The inverses of lower-triangular (..., D, D) `matrices`."""
+    eliminator, pivots = _eliminate(matrices)
+    return eliminator / pivots[..., None]
+
+
+def invert_definite(matrices: Array) -> Array:
+    """The inverses of symmetric positive definite (..., D, D) `matrices`."""
+    return gram(inverse_cholesky(matrices))
+
+
+def log_determinant(triangular: Array) -> Array:
+    """Of (..., D, D) triangular matrices with positive diagonals."""
+    return jnp.log(diagonal(triangular)).sum(-1)

@@ -1,0 +1,197 @@
+"""The conditioned mixture of Eq. 7.15, as a pytree."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from cemjax.components import Components, Experts, GateKind, Gates
+from cemjax.conversion import Joint, Parameters, condition, externalize, internalize
+from cemjax.trees import in_float64, is_traced
+from cemjax.whitening import Whitening
+
+
+class Flat(NamedTuple):
+    """Whether x and y came without a column axis."""
+
+    x: bool = False
+    y: bool = False
+
+
+class Names(NamedTuple):
+    """The column names of x and y, where they had any."""
+
+    x: tuple[str, ...] | None = None
+    y: tuple[str, ...] | None = None
+
+
+class Predictor(Protocol):
+    """What the queries need of a `Model` or an `Ensemble`."""
+
+    @property
+    def whitening(self) -> Whitening: ...
+
+    @property
+    def flat(self) -> Flat: ...
+
+    @property
+    def names(self) -> Names: ...
+
+    @property
+    def factor(self) -> Array:
+        """(M, Dy, Dy) lower-triangular U with U'U = Omega^-1, for standard y."""
+
+    def mixture_at(self, x: Array) -> tuple[Array, Array]:
+        """(Dx, B) centred inputs to (M, B) log weights and (Dy, M, B) means of standard y."""
+
+
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["experts", "gates", "whitening"],
+    meta_fields=["flat"],
+    # In the tree's structure, names would force a compile for each table.
+    drop_fields=["names"],
+)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Model:
+    """p(y | x) as a mixture of linear experts under Gaussian gates (Eq. 7.15).
+
+    The layout of the leaves is private: read a model through `parameters`. Column names do not
+    pass through JAX transformations.
+    """
+
+    experts: Experts
+    gates: Gates
+    whitening: Whitening
+    flat: Flat = Flat()
+    names: Names = Names()
+
+    @classmethod
+    def from_parameters(cls, theta: Parameters) -> Self:
+        """The model with these parameters, and full gates. Differentiable."""
+        theta = Parameters(*map(_as_array, theta))
+        _check_shapes(theta._asdict(), "m mx mxx my myx myy")
+        dtype = _working_dtype(theta)
+        components, whitening = jax.tree.map(
+            lambda leaf: leaf.astype(dtype), in_float64(internalize, theta)
+        )
+        leaves = jax.tree.leaves((components, whitening))
+        if not is_traced(leaves) and not all(np.isfinite(leaf).all() for leaf in leaves):
+            raise ValueError("theta must be finite, with Sigma and Omega positive definite.")
+        return jax.device_put(cls(*components, whitening))
+
+    @classmethod
+    def from_joint(
+        cls, weights: ArrayLike, means: ArrayLike, covariances: ArrayLike, inputs: Sequence[int]
+    ) -> Self:
+        """Condition a joint mixture (Eq. 7.13) on some of its columns.
+
+        Args:
+            weights: (M,) positive mixing proportions.
+            means: (M, C).
+            covariances: (M, C, C).
+            inputs: the columns that are x, in order. The others are y.
+        """
+        joint = Joint(*map(_as_array, (weights, means, covariances)))
+        _check_shapes(joint._asdict(), "m mc mcc")
+        columns = tuple(np.atleast_1d(inputs).tolist())
+        width = joint.means.shape[-1]
+        if not set() < set(columns) < set(range(width)) or len(set(columns)) < len(columns):
+            raise ValueError(
+                f"inputs must list some, but not all, of columns 0 to {width - 1}, each once; "
+                f"got {list(columns)}."
+            )
+        theta = in_float64(partial(condition, inputs=columns), joint)
+        try:
+            model = cls.from_parameters(theta)
+        except ValueError as error:
+            raise ValueError(
+                "weights must be positive, means finite and covariances positive definite."
+            ) from error
+        return jax.tree.map(lambda leaf: leaf.astype(_working_dtype(joint)), model)
+
+    def parameters(self) -> Parameters:
+        """The symbols of Eq. 7.15 in the user's units; NumPy float64 unless traced.
+
+        Gates that are not bells are all narrowed by one factor, which changes no density. A batch
+        of models gives a batch of parameters.
+        """
+        export = externalize
+        for _ in self.batch_shape:
+            export = jax.vmap(export)  # type: ignore[assignment]
+        return in_float64(export, self.components, self.whitening)
+
+    @property
+    def components(self) -> Components:
+        return Components(self.experts, self.gates)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes of a batch of models; () for one."""
+        return self.gates.coefficients.shape[:-2]
+
+    @property
+    def n_components(self) -> int:
+        return self.gates.coefficients.shape[-2]
+
+    @property
+    def n_inputs(self) -> int:
+        return self.components.n_inputs
+
+    @property
+    def n_outputs(self) -> int:
+        return self.experts.sharpness.shape[-1]
+
+    @property
+    def gate(self) -> GateKind:
+        return self.components.gate
+
+    @property
+    def n_parameters(self) -> int:
+        """The count of free parameters. One gate is redundant, since only ratios matter."""
+        outputs = self.n_outputs
+        expert = outputs * (self.n_inputs + 1) + outputs * (outputs + 1) // 2
+        gate = self.gates.coefficients.shape[-1]
+        return self.n_components * expert + (self.n_components - 1) * gate
+
+    @property
+    def factor(self) -> Array:
+        return self.experts.factor
+
+    def mixture_at(self, x: Array) -> tuple[Array, Array]:
+        return self.components.mixture_at(self.whitening.inputs(x))
+
+    def __repr__(self) -> str:
+        if not hasattr(self.gates.coefficients, "shape"):  # as in a tree of axes or shardings
+            return f"Model({self.experts}, {self.gates}, {self.whitening})"
+        batch = f", batch_shape={self.batch_shape}" if self.batch_shape else ""
+        return (
+            f"Model(n_components={self.n_components}, n_inputs={self.n_inputs}, "
+            f"n_outputs={self.n_outputs}, gate={self.gate!r}{batch})"
+        )
+
+
+def _as_array(value: Any) -> Any:
+    return jnp.asarray(value) if is_traced(value) else np.asarray(value)
+
+
+def _working_dtype(arrays: Sequence[Array]) -> np.dtype:
+    widest = np.result_type(np.float32, *(array.dtype for array in arrays))
+    return np.dtype(jax.dtypes.canonicalize_dtype(widest))
+
+
+def _check_shapes(arrays: dict[str, Array], signature: str) -> None:
+    """Check `arrays` against `signature`: a word for each, with a letter for each axis."""
+    labels = {"m": "M", "x": "Dx", "y": "Dy", "c": "Dx + Dy"}
+    sizes: dict[str, int] = {}
+    for (name, array), axes in zip(arrays.items(), signature.split()):
+        expected = tuple(sizes.setdefault(axis, size) for axis, size in zip(axes, array.shape))
+        if array.ndim != len(axes) or array.shape != expected:
+            wanted = ", ".join(labels[axis] for axis in axes)
+            raise ValueError(f"{name} must have shape ({wanted}); got {array.shape}.")

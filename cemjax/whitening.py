@@ -1,0 +1,55 @@
+"""The map from the user's units to the units that parameters and priors are held in.
+
+Inside the library rows lie along the last axis: a block of B inputs is (Dx, B).
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from cemjax.linalg import matmul
+
+
+def _within_reach(values: Array) -> Array:
+    """Clip to where squares times a precision stay finite: 4e9 deviations in float32."""
+    reach = float(jnp.finfo(values.dtype).max) ** 0.25
+    return jnp.clip(values, -reach, reach)
+
+
+class Scaling(NamedTuple):
+    """`(value - origin - offset) / scale` for each of C columns; every field is (C,).
+
+    The shift has two parts so that float32 can hold a time stamp's. `origin` is subtracted at
+    the input edge, in the data's own precision; such values are called *centred*.
+    """
+
+    origin: Array
+    offset: Array
+    scale: Array
+
+    def standardize(self, centred: Array) -> Array:
+        """(C, B) centred values to (C, B) standard ones."""
+        return _within_reach((centred - self.offset[:, None]) / self.scale[:, None])
+
+    @property
+    def log_jacobian(self) -> Array:
+        """What a log density in standard units gains in the user's."""
+        return -jnp.log(self.scale).sum(-1)
+
+
+class Whitening(NamedTuple):
+    """Scalings for x and y, and a (Dx, Dx) map that decorrelates standard x."""
+
+    x: Scaling
+    y: Scaling
+    rotation: Array
+
+    def inputs(self, centred: Array) -> Array:
+        """(Dx, B) centred inputs to (Dx, B) whitened ones."""
+        return _within_reach(matmul(self.rotation, self.x.standardize(centred)))
+
+    def rows(self, centred: Array) -> Array:
+        """(Dx + Dy, B) centred rows [x; y] to whitened ones."""
+        x, y = jnp.split(centred, [len(self.rotation)])
+        return jnp.concatenate([self.inputs(x), self.y.standardize(y)])
