@@ -85,3 +85,20 @@ def invert_definite(matrices: Array) -> Array:
 def log_determinant(triangular: Array) -> Array:
     """Of (..., D, D) triangular matrices with positive diagonals."""
     return jnp.log(diagonal(triangular)).sum(-1)
+
+
+def triangularize(roots: Array) -> Array:
+    """The lower-triangular L with `L @ L.mT = roots @ roots.mT`, for (..., D, C) of rank D.
+
+    Modified Gram-Schmidt on the rows: forming the product would square the condition number.
+    """
+    size = roots.shape[-2]
+    rows = jnp.arange(size).reshape((1,) * (roots.ndim - 2) + (size,))
+
+    def project_out(work: Array, k: Array) -> tuple[Array, Array]:
+        row = lax.dynamic_index_in_dim(work, k, -2, keepdims=False)
+        unit = row / jnp.linalg.norm(row, axis=-1, keepdims=True)
+        column = jnp.where(rows >= k, matvec(work, unit), 0)
+        return work - column[..., None] * unit[..., None, :], column
+
+    return jnp.moveaxis(lax.scan(project_out, roots, jnp.arange(size))[1], 0, -1)

@@ -1,0 +1,133 @@
+"""The Gaussian mixtures of one block of rows, after conditioning and marginalising."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cemjax.linalg import invert_lower, log_determinant, matmul, triangularize
+from cemjax.model import Predictor
+from cemjax.trees import is_traced
+from cemjax.whitening import Scaling
+
+LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Outputs(NamedTuple):
+    """Which of a model's outputs a mixture is over, and which it has been given."""
+
+    kept: tuple[int, ...]
+    known: tuple[int, ...] = ()
+
+
+def transform(matrices: Array, vectors: Array) -> Array:
+    """Apply each component's (M, I, J) matrix to its (J, M, B) vectors: (I, M, B)."""
+    if len(vectors) == 1:
+        return matrices[..., 0].T[..., None] * vectors
+    return matmul(matrices, vectors.swapaxes(0, 1)).swapaxes(0, 1)
+
+
+def normalize(logits: Array) -> tuple[Array, Array]:
+    """(M, ...) logits to log probabilities, and the (...) log of their normaliser."""
+    top = lax.stop_gradient(logits.max(0))
+    # Far out the top is huge, and would absorb the remainder if they were added first.
+    logits -= top[None]
+    remainder = jnp.log(jnp.exp(logits).sum(0))
+    return logits - remainder[None], top + remainder
+
+
+def log_normal(factor: Array, residuals: Array) -> Array:
+    """(M, B) log densities, from (M, Dy, Dy) factors and the (Dy, M, B) residuals they whiten."""
+    log_peak = log_determinant(factor) - len(residuals) * LOG_SQRT_2PI
+    return log_peak[:, None] - 0.5 * jnp.square(residuals).sum(0)
+
+
+class Block(NamedTuple):
+    """B mixtures over standard y.
+
+    Attributes:
+        log_weights: (M, B).
+        means: (Dy, M, B).
+        factor: (M, Dy, Dy), lower-triangular U with U'U = Omega^-1.
+        root: (M, Dy, Dy), its inverse L, with L L' = Omega.
+        scaling: from centred to standard y.
+    """
+
+    log_weights: Array
+    means: Array
+    factor: Array
+    root: Array
+    scaling: Scaling
+
+    @property
+    def weights(self) -> Array:
+        return jnp.exp(self.log_weights)
+
+    @property
+    def deviations(self) -> Array:
+        """(Dy, M, 1) standard deviations of each output in each component."""
+        return jnp.linalg.norm(self.root, axis=-1).T[..., None]
+
+    def average(self, values: Array) -> Array:
+        """(Dy, M, B) values of the components to their (Dy, B) weighted mean."""
+        return (self.weights[None] * values).sum(1)
+
+    def residuals(self, y: Array) -> Array:
+        """(Dy, B) standard y to (Dy, M, B) values of U (y - mean)."""
+        return transform(self.factor, y[:, None] - self.means)
+
+    def log_joint(self, y: Array) -> Array:
+        """(Dy, B) standard y to (M, B) values of log p(m, y | x)."""
+        return self.log_weights + log_normal(self.factor, self.residuals(y))
+
+
+def scaling_of(model: Predictor, outputs: tuple[int, ...]) -> Scaling:
+    """The scaling of some outputs; on the host unless it is traced."""
+    scaling = model.whitening.y
+    if outputs == tuple(range(len(scaling.scale))):
+        return scaling
+    return Scaling(*(_host_if_known(field)[np.array(outputs)] for field in scaling))
+
+
+def _host_if_known(array: Array) -> Array:
+    return array if is_traced(array) else np.asarray(array)  # type: ignore[return-value]
+
+
+def factors(model: Predictor, outputs: Outputs) -> tuple[Array, Array]:
+    """U and L over the known outputs and then the kept ones.
+
+    In this order the trailing corner of each belongs to the kept outputs given the known.
+    """
+    order = outputs.known + outputs.kept
+    factor = model.factor
+    root = invert_lower(factor)
+    if order == tuple(range(len(order))):
+        return factor[:, : len(order), : len(order)], root[:, : len(order), : len(order)]
+    root = triangularize(root[:, np.array(order)])
+    return invert_lower(root), root
+
+
+def block_builder(
+    model: Predictor, outputs: Outputs
+) -> Callable[[Array, tuple[Array, ...]], Block]:
+    """A function from (Dx, B) inputs and a (1, B) value of each known output, all centred."""
+    factor, root = factors(model, outputs)
+    n_known = len(outputs.known)
+    known, kept = slice(n_known), slice(n_known, None)
+
+    def build(x: Array, given: tuple[Array, ...]) -> Block:
+        log_weights, means = model.mixture_at(x)
+        if outputs.known + outputs.kept != tuple(range(len(means))):
+            means = means[np.array(outputs.known + outputs.kept)]
+        if given:
+            y = scaling_of(model, outputs.known).standardize(jnp.concatenate(given))
+            residuals = transform(factor[:, known, known], y[:, None] - means[known])
+            log_weights, _ = normalize(log_weights + log_normal(factor[:, known, known], residuals))
+            means = means[kept] + transform(root[:, kept, known], residuals)
+        scaling = scaling_of(model, outputs.kept)
+        return Block(log_weights, means, factor[:, kept, kept], root[:, kept, kept], scaling)
+
+    return build

@@ -1,0 +1,84 @@
+"""Kernels in closed form: the components, the density, moments and scores."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cemjax.linalg import gram, matmul
+from cemjax.queries.block import LOG_SQRT_2PI, Block, normalize
+
+
+def normal_cdf(z: Array) -> Array:
+    """Accurate relative to its value throughout the lower tail."""
+    return 0.5 * lax.erfc(-math.sqrt(0.5) * z)
+
+
+def normal_pdf(z: Array) -> Array:
+    return jnp.exp(-0.5 * jnp.square(z) - LOG_SQRT_2PI)
+
+
+def weights(block: Block) -> Array:
+    """(M, B)."""
+    return block.weights
+
+
+def means(block: Block) -> Array:
+    """(M, Dy, B)."""
+    return block.means.swapaxes(0, 1)
+
+
+def log_prob(block: Block, y: Array) -> Array:
+    """(Dy, B) centred y to (B,) log densities, in the user's units."""
+    _, log_density = normalize(block.log_joint(block.scaling.standardize(y)))
+    return jnp.where(jnp.isinf(y).any(0), -jnp.inf, log_density + block.scaling.log_jacobian)
+
+
+def mean(block: Block) -> Array:
+    """(Dy, B)."""
+    return block.average(block.means)
+
+
+def std(block: Block) -> Array:
+    """(Dy, B)."""
+    spread = block.means - mean(block)[:, None]
+    return jnp.sqrt(block.average(jnp.square(spread) + jnp.square(block.deviations)))
+
+
+def covariance(block: Block) -> Array:
+    """(Dy, Dy, B)."""
+    spread = (block.means - mean(block)[:, None]) * jnp.exp(block.log_weights / 2)[None]
+    within = matmul(gram(block.root.mT).transpose(1, 2, 0), block.weights[None])
+    return within + gram(spread.T).T
+
+
+def cdf(block: Block, y: Array) -> Array:
+    """(Dy, B) centred y to the (Dy, B) marginal distribution functions."""
+    z = (block.scaling.standardize(y)[:, None] - block.means) / block.deviations
+    # The weights sum to 1 only up to rounding.
+    return jnp.minimum(block.average(normal_cdf(z)) / block.weights.sum(0, keepdims=True), 1)
+
+
+def _mean_distance(gap: Array, deviation: Array) -> Array:
+    """E|Z| for Z ~ N(gap, deviation^2)."""
+    z = gap / deviation
+    return gap * lax.erf(math.sqrt(0.5) * z) + 2 * deviation * normal_pdf(z)
+
+
+def crps(block: Block, y: Array) -> Array:
+    """(Dy, B) centred y to (Dy, B) values of E|Y - y| - E|Y - Y'| / 2."""
+    deviations = block.deviations
+
+    # One component at a time, because all pairs at once would need M^2 values for each row.
+    @jax.checkpoint
+    def add_pairs(total: Array, m: Array) -> tuple[Array, None]:
+        gaps = block.means - block.means[:, m, None]
+        distance = _mean_distance(gaps, jnp.hypot(deviations, deviations[:, m, None]))
+        return total + block.weights[m, None] * block.average(distance), None
+
+    components = jnp.arange(len(block.root))
+    between, _ = lax.scan(add_pairs, jnp.zeros_like(block.means[:, 0]), components)
+    gaps = block.means - block.scaling.standardize(y)[:, None]
+    score = block.average(_mean_distance(gaps, deviations)) - between / 2
+    return jnp.where(jnp.isinf(y), jnp.inf, score)
