@@ -16,11 +16,13 @@ from jax.typing import ArrayLike
 from cemjax.arrays import stays_on_device
 from cemjax.linalg import gram
 from cemjax.model import Predictor
+from cemjax.options import key_data
 from cemjax.queries import modes, moments, quantiles, regions, sampling, units
 from cemjax.queries.block import Outputs, factors, scaling_of
 from cemjax.queries.driver import Query, Rows, count_components, evaluate
 from cemjax.queries.reading import (
     Shape,
+    find_column,
     read,
     read_probabilities,
     require_aligned,
@@ -164,6 +166,7 @@ class Mixture:
         leading = tuple(np.atleast_1d(shape).tolist())
         if not all(isinstance(size, int) and size >= 0 for size in leading):
             raise ValueError(f"shape must hold non-negative integers; got {shape!r}.")
+        key = key_data(key)
         draws = (*leading, *self.shape, 1)
         arange = jnp.arange if stays_on_device(*jax.tree.leaves((self, key))) else np.arange
         counter = arange(math.prod(draws), dtype=np.uint32).reshape(draws)
@@ -229,15 +232,8 @@ class Mixture:
     def _find(self, argument: str, labels: Iterable[int | str]) -> tuple[int, ...]:
         """The model's numbers for outputs that are named, or counted within this mixture."""
         require_single(self._model)
-        kept, names, found = self._outputs.kept, self.names or (), []
-        for label in labels:
-            if isinstance(label, str) and label in names:
-                found.append(kept[names.index(label)])
-            elif isinstance(label, numbers.Integral) and -len(kept) <= int(label) < len(kept):
-                found.append(kept[int(label)])
-            else:
-                choices = f"positions 0 to {len(kept) - 1}" + f" or {list(names)}" * bool(names)
-                raise ValueError(f"{argument} refers to {label!r}, but the outputs are {choices}.")
+        kept = self._outputs.kept
+        found = [kept[find_column(argument, label, len(kept), self.names)] for label in labels]
         if len(set(found)) < len(found):
             raise ValueError(f"{argument} refers to an output more than once.")
         return tuple(found)

@@ -73,7 +73,9 @@ class Block(NamedTuple):
 
     def average(self, values: Array) -> Array:
         """(Dy, M, B) values of the components to their (Dy, B) weighted mean."""
-        return (self.weights[None] * values).sum(1)
+        # XLA's CPU back end runs this product up to three times as fast as the sum it stands for.
+        ones = jnp.ones((len(values), 1, len(self.log_weights)), values.dtype)
+        return matmul(ones, self.weights[None] * values)[:, 0]
 
     def residuals(self, y: Array) -> Array:
         """(Dy, B) standard y to (Dy, M, B) values of U (y - mean)."""

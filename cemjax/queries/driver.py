@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +16,10 @@ from cemjax.model import Predictor
 from cemjax.queries.block import Outputs, block_builder
 from cemjax.queries.reading import Shape
 from cemjax.sizes import block_size, bucket
-from cemjax.workers import in_parallel, on_cpu
+from cemjax.workers import in_parallel, n_workers, on_cpu
 
-_BLOCKS_PER_CALL = 4
-"""Enough to hide the cost of a call from Python, and few enough to waste little on padding."""
+_BLOCKS_PER_CALL = 16
+"""Enough to hide the cost of a call from Python, and few enough to keep buffers small."""
 
 
 class Query(NamedTuple):
@@ -62,12 +62,14 @@ def evaluate(query: Query, model: Predictor, rows: Rows, shared: tuple[Any, ...]
 
 def count_components(model: Predictor) -> int:
     """M, found from shapes alone."""
-    return _factor.eval_shape(model).shape[-3]
+    leaves, structure = jax.tree.flatten(model)
+    return _count_components(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
 
 
-@jax.jit
-def _factor(model: Predictor) -> Array:
-    return model.factor
+@lru_cache
+def _count_components(structure: Any, types: tuple[tuple[Shape, Any], ...]) -> int:
+    model = structure.unflatten(jax.ShapeDtypeStruct(*leaf) for leaf in types)
+    return jax.eval_shape(lambda model: model.factor, model).shape[-3]
 
 
 def _block_size(query: Query, model: Predictor) -> int:
@@ -76,78 +78,98 @@ def _block_size(query: Query, model: Predictor) -> int:
     return max(8, size >> (query.footprint.bit_length() - 1))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _over_blocks(
-    query: Query, size: int, model: Predictor, columns: Rows, shared: tuple[Any, ...]
-) -> Array:
-    """(C, N) columns to (..., N) answers, `size` rows at a time."""
+def _answerer(query: Query, model: Predictor, shared: tuple[Any, ...]) -> Callable[[Rows], Array]:
+    """A function from a block of (C, B) columns to its (..., B) answers."""
     build = block_builder(model, query.outputs)
 
     def answer(block: Rows) -> Array:
         return query.kernel(build(block.x, block.given), *block.values, *shared, *query.options)
 
-    n_rows = columns.x.shape[-1]
-    if n_rows <= size:
-        return answer(columns)
+    return answer
+
+
+@partial(jax.jit, static_argnums=0)
+def _on_device(query: Query, model: Predictor, rows: Rows, shared: tuple[Any, ...]) -> Array:
+    """One differentiable program for these very shapes."""
+    shape = rows.shape
+    n_rows, size = math.prod(shape), _block_size(query, model)
+    answer = _answerer(query, model, shared)
+
+    def flatten(leaf: Array) -> Array:
+        return jnp.broadcast_to(leaf, (*shape, leaf.shape[-1])).reshape(n_rows, leaf.shape[-1]).T
 
     def split(leaf: Array) -> Array:
         padded = jnp.pad(leaf, ((0, 0), (0, -n_rows % size)), mode="edge")
         return padded.reshape(len(leaf), -1, size).swapaxes(0, 1)
 
-    # Without the checkpoint a gradient would keep the intermediates of every block.
-    answers = lax.map(jax.checkpoint(answer, prevent_cse=False), jax.tree.map(split, columns))
-    return jnp.moveaxis(answers, 0, -2).reshape(*answers.shape[1:-1], -1)[..., :n_rows]
-
-
-@partial(jax.jit, static_argnums=0)
-def _on_device(query: Query, model: Predictor, rows: Rows, shared: tuple[Any, ...]) -> Array:
-    shape = rows.shape
-    n_rows = math.prod(shape)
-
-    def flatten(leaf: Array) -> Array:
-        return jnp.broadcast_to(leaf, (*shape, leaf.shape[-1])).reshape(n_rows, leaf.shape[-1]).T
-
-    size = _block_size(query, model)
-    answers = _over_blocks(query, size, model, jax.tree.map(flatten, rows), shared)
-    return jnp.moveaxis(answers, -1, 0).reshape(shape + answers.shape[:-1])
+    columns = jax.tree.map(flatten, rows)
+    if n_rows <= size:
+        answers = jnp.moveaxis(answer(columns), -1, 0)
+    else:
+        # Without the checkpoint a gradient would keep the intermediates of every block.
+        blocks = lax.map(jax.checkpoint(answer, prevent_cse=False), jax.tree.map(split, columns))
+        answers = jnp.moveaxis(blocks, -1, 1).reshape(-1, *blocks.shape[1:-1])[:n_rows]
+    return answers.reshape(shape + answers.shape[1:])
 
 
 def _from_host(query: Query, model: Predictor, rows: Rows, shared: tuple[Any, ...]) -> np.ndarray:
-    """Feed chunks of one size to the workers, so that new row counts seldom compile."""
+    """Share the rows among the workers, in buffers whose size seldom depends on their count."""
     shape = rows.shape
-    n_rows = math.prod(shape)
-    size = _block_size(query, model)
-    chunk = min(bucket(n_rows), size * _BLOCKS_PER_CALL if on_cpu() else size)
+    n_rows = max(1, math.prod(shape))
+    size = min(bucket(n_rows), _block_size(query, model))
+    capacity = size * (_BLOCKS_PER_CALL if n_rows > size and on_cpu() else 1)
+    n_calls = n_workers() * math.ceil(n_rows / (capacity * n_workers()))
+    share = size * math.ceil(n_rows / (size * n_calls))
     leaves, structure = jax.tree.flatten(rows)
-    readers = [_chunk_reader(np.asarray(leaf), shape, chunk) for leaf in leaves]
+    readers = [_buffer_filler(np.asarray(leaf), shape, capacity) for leaf in leaves]
 
     def run(start: int) -> np.ndarray:
-        columns = structure.unflatten(read(start) for read in readers)
-        return np.asarray(_over_blocks(query, size, model, columns, shared))
+        count = min(share, math.prod(shape) - start)
+        columns = structure.unflatten(read(slice(start, start + count)) for read in readers)
+        answers = _leading_blocks(query, size, math.ceil(count / size), model, columns, shared)
+        return np.asarray(answers)[..., :count]
 
-    answers = np.concatenate(in_parallel(run, range(0, max(n_rows, 1), chunk)), -1)[..., :n_rows]
+    answers = np.concatenate(in_parallel(run, range(0, n_rows, share)), axis=-1)
     return np.moveaxis(answers, -1, 0).reshape(shape + answers.shape[:-1])
 
 
-def _chunk_reader(array: np.ndarray, shape: Shape, size: int) -> Callable[[int], np.ndarray]:
-    """A function from a first row to (C, size) columns of `array` broadcast to rows of `shape`."""
+@partial(jax.jit, static_argnums=(0, 1))
+def _leading_blocks(
+    query: Query, size: int, n_blocks: int, model: Predictor, columns: Rows, shared: tuple[Any, ...]
+) -> Array:
+    """The answers for (C, N) columns, of which only the first `n_blocks` blocks are computed."""
+    answer = _answerer(query, model, shared)
+    capacity = columns.x.shape[-1]
+    if capacity == size:
+        return answer(columns)
+
+    @jax.jit  # traced once, for both the shape and the loop
+    def answer_from(start: Array) -> Array:
+        cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size, axis=1)
+        return answer(jax.tree.map(cut, columns))
+
+    def fill(i: Array, answers: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(answers, answer_from(i * size), i * size, -1)
+
+    first = answer_from.eval_shape(n_blocks)
+    return lax.fori_loop(0, n_blocks, fill, jnp.zeros((*first.shape[:-1], capacity), first.dtype))
+
+
+def _buffer_filler(array: np.ndarray, shape: Shape, size: int) -> Callable[[slice], np.ndarray]:
+    """A function from a span of the rows in `shape` to (C, size) padded columns of `array`."""
     columns = array.reshape(-1, array.shape[-1]).T
-    count = columns.shape[-1]
-    if count == 1:
+    if columns.shape[1] == 1:
         repeated = np.repeat(columns, size, axis=1)
-        return lambda start: repeated
+        return lambda span: repeated
     # Broadcasting row numbers, not rows, keeps a large grid from ever being written out.
-    is_whole = count == math.prod(shape)
-    numbers = (
-        None if is_whole else np.broadcast_to(np.arange(count).reshape(array.shape[:-1]), shape)
-    )
+    numbers = None
+    if array.shape[:-1] != shape:
+        numbers = np.broadcast_to(np.arange(columns.shape[1]).reshape(array.shape[:-1]), shape)
 
-    def read(start: int) -> np.ndarray:
-        span = slice(start, start + size)
+    def fill(span: slice) -> np.ndarray:
+        buffer = np.zeros((len(columns), size), columns.dtype)
         part = columns[:, span] if numbers is None else columns.take(numbers.flat[span], axis=1)
-        filled = np.empty((len(part), size), part.dtype)
-        filled[:, : part.shape[1]] = part
-        filled[:, part.shape[1] :] = part[:, -1:] if part.size else 0
-        return filled
+        buffer[:, : part.shape[1]] = part
+        return buffer
 
-    return read
+    return fill

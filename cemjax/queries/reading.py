@@ -1,6 +1,7 @@
 """The input edge of a query: check what the user passed against a model, and centre it."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -99,6 +100,16 @@ def _centre_on_host(array: np.ndarray, origin: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):  # whitening clips what overflows
         np.subtract(columns, origin[:, None], out=centred, order="C")
     return centred.T.reshape(array.shape)
+
+
+def find_column(name: str, label: Any, width: int, names: Sequence[str] | None) -> int:
+    """The position of the column that `label` names or counts."""
+    if isinstance(label, str) and names and label in names:
+        return names.index(label)
+    if hasattr(label, "__index__") and np.ndim(label) == 0 and -width <= label < width:
+        return operator.index(label) % width
+    choices = f"0 to {width - 1}" + (f", or {list(names)}" if names else "")
+    raise ValueError(f"{name} refers to column {label!r}, but the columns are {choices}.")
 
 
 def read_probabilities(name: str, value: Any) -> Any:

@@ -7,12 +7,13 @@ from jax import Array, lax
 from cemjax.queries.block import Block
 
 
-def sample(block: Block, numbers: Array, key: Array) -> Array:
+def sample(block: Block, numbers: Array, key_data: Array) -> Array:
     """A (Dy, B) draw from each row.
 
     Each draw has its own key, made from its (1, B) number, so none depends on the blocking.
     """
     n_outputs, dtype = len(block.means), block.means.dtype
+    key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
 
     def noise(number: Array) -> tuple[Array, Array]:
         first, second = jax.random.split(jax.random.fold_in(key, number))

@@ -1,0 +1,242 @@
+"""Pictures of a model and of its fit. Each function takes and returns matplotlib Axes.
+
+The pictures along an input vary that column over its range in `x`, and hold every other column at
+its median. Columns are chosen by position or by name.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from cemjax.mixture import Mixture
+from cemjax.model import Predictor
+from cemjax.prediction import predict
+from cemjax.queries.reading import find_column, read_x, read_y
+from cemjax.whitening import Scaling
+
+try:
+    from matplotlib import pyplot as plt
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+    from matplotlib.colors import PowerNorm
+except ImportError as error:
+    raise ImportError(
+        'cemjax.plot needs matplotlib. In a clone of cemjax, run: pip install ".[plot]"'
+    ) from error
+
+__all__ = ["calibration", "convergence", "density", "experts", "gates"]
+
+_RESOLUTION = 300
+_MOST_POINTS = 5000
+_MOST_IN_LEGEND = 10
+_VISIBLE_WEIGHT = 0.05
+
+
+def density(
+    model: Predictor,
+    x: ArrayLike,
+    y: ArrayLike | None = None,
+    *,
+    input: int | str = 0,
+    output: int | str = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """Shade p(y | x) for one input and one output, under the data if `y` is given."""
+    sweep = _sweep(model, x, input)
+    p = sweep.mixture.marginal(output)
+    ax = _axes_with_data(ax, model, sweep, y, output)
+
+    reach = np.array(p.interval(0.99)) if y is None else ax.dataLim.intervaly
+    edges = np.linspace(*_with_margin(reach), _RESOLUTION)
+    # The mass in each cell, unlike the density at its centre, misses no thin ridge.
+    mass = np.diff(p.cdf(edges[:, None]), axis=0).clip(0)
+    heights = mass / (edges[1] - edges[0])
+    ax.imshow(
+        heights,
+        extent=(sweep.grid[0], sweep.grid[-1], edges[0], edges[-1]),
+        origin="lower",
+        aspect="auto",
+        cmap="Blues",
+        norm=PowerNorm(0.5, 0, np.quantile(heights.max(0), 0.9)),
+    )
+    return ax
+
+
+def gates(model: Predictor, x: ArrayLike, *, input: int | str = 0, ax: Axes | None = None) -> Axes:
+    """Draw each component's probability along one input."""
+    sweep = _sweep(model, x, input)
+    ax = ax or _new_axes()
+    weights = np.asarray(sweep.mixture.weights)[0]
+    lines = {
+        str(m): ax.plot(sweep.grid, weights[:, m], color=f"C{m}")[0] for m in _visible(weights)
+    }
+    _label(ax, sweep.label, "p(component | x)")
+    _legend(ax, lines, "component")
+    ax.set_ylim(-0.02, 1.02)
+    return ax
+
+
+def experts(
+    model: Predictor,
+    x: ArrayLike,
+    y: ArrayLike | None = None,
+    *,
+    input: int | str = 0,
+    output: int | str = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw each expert's line and two deviations about it, wherever its gate is open.
+
+    The colours are those of `gates`.
+    """
+    sweep = _sweep(model, x, input)
+    p = sweep.mixture.marginal(output)
+    ax = _axes_with_data(ax, model, sweep, y, output)
+    weights, means = np.asarray(p.weights)[0], np.asarray(p.means)[0]
+    deviations = np.sqrt(np.asarray(p.covariances))
+    lines = {}
+    for m in _visible(weights):
+        line = np.where(_is_open(weights)[:, m], means[:, m], np.nan)
+        low, high = line - 2 * deviations[m], line + 2 * deviations[m]
+        ax.fill_between(sweep.grid, low, high, color=f"C{m}", alpha=0.2, linewidth=0)
+        lines[str(m)] = ax.plot(sweep.grid, line, color=f"C{m}", linewidth=2)[0]
+    _legend(ax, lines, "component")
+    return ax
+
+
+def convergence(
+    results: Any,
+    *,
+    quantity: Literal["log_likelihood", "objective"] = "log_likelihood",
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the histories of fits against their passes over the data.
+
+    Args:
+        results: one result, a sequence or batch of them, or a mapping from labels to results.
+        quantity: the field of the history to draw.
+    """
+    if quantity not in ("log_likelihood", "objective"):
+        raise ValueError(f'quantity must be "log_likelihood" or "objective"; got {quantity!r}.')
+    if not isinstance(results, Mapping):
+        is_one = hasattr(results, "n_iter") and np.ndim(results.n_iter) == 0
+        results = dict(enumerate([results] if is_one else results))
+    ax = ax or _new_axes()
+    lines = {}
+    for label, result in results.items():
+        steps = slice(int(result.n_iter) + 1)
+        passes = np.asarray(result.history.n_passes)[steps]
+        values = np.asarray(getattr(result.history, quantity))[steps]
+        lines[str(label)] = ax.plot(passes, values, marker="o", markevery=[-1])[0]
+    ax.set_xscale("symlog", linthresh=1, linscale=0.3)
+    _label(ax, "passes over the data", f"{quantity.replace('_', '-')} per row")
+    _legend(ax, lines)
+    return ax
+
+
+def calibration(model: Predictor, x: ArrayLike, y: ArrayLike, *, ax: Axes | None = None) -> Axes:
+    """Draw the share of `y` below each predicted quantile, for each output. Use held-out rows.
+
+    A calibrated model's curve stays in the grey band with probability 0.95, by the
+    Dvoretzky-Kiefer-Wolfowitz inequality.
+    """
+    p = predict(model, x)
+    ranks = np.sort(np.reshape(np.asarray(p.cdf(y)), (-1, p.n_outputs)), axis=0)
+    if not len(ranks):
+        raise ValueError("x has no rows to draw.")
+    levels = np.linspace(0, 1, 201)
+    slack = np.sqrt(np.log(2 / 0.05) / (2 * len(ranks)))
+    ax = ax or _new_axes()
+    ax.fill_between(levels, levels - slack, levels + slack, color="0.88", linewidth=0)
+    ax.plot([0, 1], [0, 1], color="0.4", linestyle="--", linewidth=1)
+    lines = {}
+    for i, column in enumerate(ranks.T):
+        shares = np.searchsorted(column, levels, side="right") / len(column)
+        lines[_name("y", i, p.n_outputs, p.names)] = ax.plot(levels, shares)[0]
+    _label(ax, "predicted quantile", "share of y below it")
+    _legend(ax, lines)
+    ax.set(xlim=(0, 1), ylim=(0, 1))
+    return ax
+
+
+class _Sweep(NamedTuple):
+    """One input: its label, its data, G points over their range and the (1, G) mixtures there."""
+
+    label: str
+    data: np.ndarray
+    grid: np.ndarray
+    mixture: Mixture
+
+
+def _sweep(model: Predictor, x: ArrayLike, input: int | str) -> _Sweep:
+    rows = _uncentre(read_x(model, x), model.whitening.x)
+    if not len(rows):
+        raise ValueError("x has no rows to draw.")
+    column = find_column("input", input, rows.shape[1], model.names.x)
+    grid = np.linspace(*_with_margin(rows[:, column], 0.02), _RESOLUTION)
+    queries = np.tile(np.median(rows, axis=0), (1, len(grid), 1))
+    queries[..., column] = grid
+    mixture = predict(model, queries[..., 0] if model.flat.x else queries)
+    return _Sweep(_name("x", column, rows.shape[1], model.names.x), rows[:, column], grid, mixture)
+
+
+def _axes_with_data(
+    ax: Axes | None, model: Predictor, sweep: _Sweep, y: ArrayLike | None, output: int | str
+) -> Axes:
+    width = sweep.mixture.n_outputs
+    column = find_column("output", output, width, model.names.y)
+    values = None if y is None else _uncentre(read_y(model, y), model.whitening.y)[:, column]
+    if values is not None and len(values) != len(sweep.data):
+        raise ValueError(f"x has {len(sweep.data)} rows, but y has {len(values)}.")
+    ax = ax or _new_axes()
+    if values is not None:
+        shown = np.linspace(0, len(values) - 1, min(len(values), _MOST_POINTS)).astype(int)
+        ax.scatter(sweep.data[shown], values[shown], s=4, color="0.1", alpha=0.4, linewidths=0)
+    _label(ax, sweep.label, _name("y", column, width, model.names.y))
+    return ax
+
+
+def _uncentre(centred: Any, scaling: Scaling) -> np.ndarray:
+    origin = np.asarray(scaling.origin, np.float64)
+    return np.asarray(centred).reshape(-1, len(origin)) + origin
+
+
+def _with_margin(values: np.ndarray, margin: float = 0.08) -> tuple[float, float]:
+    low, high = float(values.min()), float(values.max())
+    room = margin * ((high - low) or abs(low) or 1)
+    return low - room, high + room
+
+
+def _is_open(weights: np.ndarray) -> np.ndarray:
+    """Relative to the likeliest component, so that some are open even among hundreds."""
+    return weights >= _VISIBLE_WEIGHT * weights.max(1, keepdims=True)
+
+
+def _visible(weights: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(_is_open(weights).any(0))
+
+
+def _new_axes() -> Axes:
+    return plt.subplots(layout="constrained")[1]
+
+
+def _name(symbol: str, column: int, width: int, names: Sequence[str] | None) -> str:
+    if names:
+        return names[column]
+    return symbol if width == 1 else f"{symbol}[{column}]"
+
+
+def _label(ax: Axes, x: str, y: str) -> None:
+    ax.set_xlabel(x, parse_math=False)
+    ax.set_ylabel(y, parse_math=False)
+
+
+def _legend(ax: Axes, lines: Mapping[str, Artist], title: str | None = None) -> None:
+    if not 1 < len(lines) <= _MOST_IN_LEGEND:
+        return
+    # The labels go in afterwards, because a legend drops those that begin with an underscore.
+    legend = ax.legend(lines.values(), ["-"] * len(lines), title=title, fontsize="small")
+    for text, label in zip(legend.get_texts(), lines):
+        text.set(text=label, parse_math=False)
