@@ -16,6 +16,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def under_trace(*arguments: Any) -> bool:
+    """Whether a compiled function of `arguments` returns tracers; inside `jit` it always does."""
+    return is_traced(arguments, jax.device_put(np.int8(0)))
+
+
 def select(condition: Array, if_true: T, if_false: T) -> T:
     """`jnp.where` on every leaf, with `condition` along the leading axes."""
 
@@ -26,7 +31,7 @@ def select(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(where, if_true, if_false)
 
 
-def blend(start: T, end: T, fraction: float) -> T:
+def blend(start: T, end: T, fraction: Array | float) -> T:
     """The point `fraction` of the way from `start` to `end`."""
     return jax.tree.map(lambda a, b: a + fraction * (b - a), start, end)
 

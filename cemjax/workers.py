@@ -34,7 +34,7 @@ def n_workers() -> int:
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="cemjax")
+    return ThreadPoolExecutor(n_workers(), thread_name_prefix="cemjax")
 
 
 def in_parallel(function: Callable[[Item], Output], items: Iterable[Item]) -> list[Output]:
@@ -55,4 +55,4 @@ def in_parallel(function: Callable[[Item], Output], items: Iterable[Item]) -> li
                 stack.enter_context(setting(value))
             return jax.block_until_ready(function(item))
 
-    return list(_pool().map(run, items))
+    return list(_pool().map(run, items))  # on Ctrl-C, `map` cancels what has not begun

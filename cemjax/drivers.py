@@ -1,0 +1,73 @@
+"""Running a fit from the host, which lets it show progress and answer Ctrl-C."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import jax
+import numpy as np
+
+from cemjax import programs
+from cemjax.components import n_features
+from cemjax.loop import Plan, State
+from cemjax.programs import Problem
+from cemjax.progress import Tick
+from cemjax.result import FitResult
+from cemjax.statistics import Statistics
+from cemjax.status import RUNNING
+from cemjax.table import Table
+
+SECONDS_PER_RUN = 0.25
+
+
+def work_per_row(plan: Plan, n_inputs: int, n_outputs: int) -> int:
+    """Roughly the operations that one row costs in one pass."""
+    per_component = 6 * n_features(n_inputs) + 4 * n_outputs * (1 + n_inputs + n_outputs) + 100
+    return plan.n_components * per_component
+
+
+def run_on_device(
+    plan: Plan, table: Table, n_rows: int, problem: Problem, state: State, tick: Tick
+) -> FitResult:
+    """Run the compiled loop in stretches of a fraction of a second."""
+    work = n_rows * work_per_row(plan, table.n_inputs, len(table.values) - table.n_inputs)
+    stretch, done = 1 + 10**10 // work, 0
+    filled = np.int32(n_rows) if plan.mesh is None else None
+    while True:
+        began = time.perf_counter()
+        state = programs.advance(plan, table, problem, state, filled, np.int32(done + stretch))
+        status, n_passes = jax.device_get((state.status, state.n_passes))
+        tick(int(n_passes) - done)
+        if status != RUNNING:
+            return programs.finish(plan, problem, state)
+        done = int(n_passes)
+        # Processes that share a mesh must agree on the stretches, so they cannot use a clock.
+        if jax.process_count() == 1 and time.perf_counter() - began < SECONDS_PER_RUN:
+            stretch *= 2
+
+
+def run_on_host(
+    plan: Plan,
+    sweep: Callable[[State], Iterable[Statistics]],
+    problem: Problem,
+    state: State,
+    tick: Tick,
+) -> FitResult:
+    """Update after each `sweep`, which yields the statistics of the data part by part."""
+    dtype = problem.tol.dtype
+    while np.asarray(state.status) == RUNNING:
+        total = None
+        for part in sweep(state):
+            leaves, structure = jax.tree.flatten(part)
+            leaves = [np.asarray(leaf, np.float64) for leaf in leaves]
+            total = leaves if total is None else list(map(np.add, total, leaves))
+        assert total is not None
+        with np.errstate(over="ignore"):
+            statistics = structure.unflatten([leaf.astype(dtype) for leaf in total])
+        state = programs.update(plan, problem, state, statistics)
+        tick(1)
+    return programs.finish(plan, problem, state)
+
+
+def best_of(results: Sequence[FitResult]) -> FitResult:
+    """The first of the best starts. A failed one is chosen only if all failed."""
+    return max(results, key=lambda result: float(result._merit))

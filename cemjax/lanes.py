@@ -1,0 +1,225 @@
+"""Many fits side by side. A lane is one fit: its rows, its weights and its request.
+
+On a CPU each core takes whole lanes, one after another, so their rows stay in its cache and a
+finished lane costs nothing. On an accelerator lanes run in step under `vmap`, and those still
+running are packed together as the others finish.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from cemjax import programs
+from cemjax.components import n_features
+from cemjax.drivers import work_per_row
+from cemjax.loop import Plan, State
+from cemjax.programs import ROWS, Problem, Request
+from cemjax.progress import Tick
+from cemjax.result import FitResult
+from cemjax.status import RUNNING
+from cemjax.table import Table
+from cemjax.trees import take
+from cemjax.workers import in_parallel, n_workers, on_cpu
+
+T = TypeVar("T")
+
+PASSES_PER_ROUND = 64
+FEWEST_IN_STEP = 64
+"""An accelerator gains nothing from packing fewer lanes than this."""
+
+
+class Lanes(NamedTuple):
+    """L fits. Every leaf has a leading axis of L, or of 1 if all the lanes share it."""
+
+    table: Table
+    request: Request
+    fold: Any  # what to fold into the key
+    n_rows: Any  # how many of the table's rows are not padding
+
+
+class Outcome(NamedTuple):
+    result: FitResult
+    low: Array  # the fences beyond which a centred row was left out
+    high: Array
+    has_strays: Array
+
+
+def in_step() -> bool:
+    """Whether lanes run together under `vmap`."""
+    return not on_cpu()
+
+
+def _each(plan: Plan, together: bool, function: Callable[..., T], *arguments: Any) -> T:
+    """Map `function` over lanes, split over the plan's mesh if it has one."""
+    leaves, structure = jax.tree.flatten(arguments)
+    width = max(map(len, leaves))
+    own = [leaf if len(leaf) == width else None for leaf in leaves]
+    shared = [None if len(leaf) == width else leaf[0] for leaf in leaves]
+
+    def local(own: list[Any], shared: list[Any]) -> T:
+        def one(own: list[Any]) -> T:
+            return function(
+                *structure.unflatten(b if a is None else a for a, b in zip(own, shared))
+            )
+
+        return jax.vmap(one)(own) if together else lax.map(one, own)
+
+    if plan.mesh is not None:
+        specs = PartitionSpec(ROWS), PartitionSpec()
+        return jax.shard_map(
+            local, mesh=plan.mesh, in_specs=specs, out_specs=specs[0], check_vma=False
+        )(own, shared)
+    return local(own, shared)
+
+
+def _begin(plan: Plan, lane: Lanes, index: Array) -> tuple[Problem, State]:
+    key = jax.random.wrap_key_data(lane.request.key, impl="threefry2x32")
+    request = lane.request._replace(key=jax.random.key_data(jax.random.fold_in(key, lane.fold)))
+    return programs.begin(plan._replace(mesh=None), lane.table, request, index)
+
+
+def _finish(plan: Plan, problem: Problem, state: State) -> Outcome:
+    result = programs.finish(plan._replace(mesh=None), problem, state)
+    return Outcome(result, problem.units.low, problem.units.high, problem.has_strays)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def begin(plan: Plan, together: bool, lanes: Lanes, index: Array) -> tuple[Problem, State]:
+    return _each(plan, together, partial(_begin, plan), lanes, index[None])
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def advance(
+    plan: Plan, together: bool, lanes: Lanes, problem: Problem, state: State, until: Array
+) -> State:
+    def one(lane: Lanes, problem: Problem, state: State, until: Array) -> State:
+        n_rows = None if together else lane.n_rows
+        return programs.advance(plan._replace(mesh=None), lane.table, problem, state, n_rows, until)
+
+    return _each(plan, together, one, lanes, problem, state, until[None])
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def finish(plan: Plan, together: bool, problem: Problem, state: State) -> Outcome:
+    return _each(plan, together, partial(_finish, plan), problem, state)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 3))
+def solve(plan: Plan, together: bool, lanes: Lanes, n_init: int) -> FitResult:
+    """All stages of all starts in one program, for rows that the host cannot read."""
+    results = []
+    for index in range(n_init):
+        problem, state = begin(plan, together, lanes, jnp.int32(index))
+        state = advance(plan, together, lanes, problem, state, jnp.int32(2**31 - 1))
+        results.append(finish(plan, together, problem, state).result)
+    return _best(results, jnp)
+
+
+def _best(starts: Sequence[T], xp: Any) -> T:
+    """For each lane, the outcome or result of its best start."""
+    if len(starts) == 1:
+        return starts[0]
+    merits = xp.stack([getattr(start, "result", start)._merit for start in starts])
+    chosen = merits.argmax(0), xp.arange(merits.shape[1])
+    return jax.tree.map(lambda *leaves: xp.stack(leaves)[chosen], *starts)
+
+
+def _run_start(plan: Plan, together: bool, lanes: Lanes, index: int) -> Outcome:
+    """Run every lane from one start to its end."""
+    problem, state = begin(plan, together, lanes, np.int32(index))
+    if not together:
+        state = advance(plan, together, lanes, problem, state, np.int32(2**31 - 1))
+        return jax.device_get(finish(plan, together, problem, state))
+
+    numbers, n_devices = np.arange(len(state.status)), plan.mesh.size if plan.mesh else 1
+    outcomes, until = None, 0
+    while True:
+        until += PASSES_PER_ROUND
+        state = advance(plan, together, lanes, problem, state, np.int32(until))
+        running = np.asarray(state.status) == RUNNING
+        # Each width costs a compile, so it falls by a factor of four at a time.
+        narrower = -(-len(numbers) // (4 * n_devices)) * n_devices
+        if running.any() and (running.sum() > narrower or len(numbers) <= FEWEST_IN_STEP):
+            continue
+        found = jax.device_get(finish(plan, together, problem, state))
+        outcomes = outcomes or jax.tree.map(np.array, found)
+        for whole, part in zip(jax.tree.leaves(outcomes), jax.tree.leaves(found)):
+            whole[numbers] = part
+        if not running.any():
+            return outcomes
+        kept = np.argsort(~running, stable=True)[:narrower]
+        numbers = numbers[kept]
+        lanes, problem, state = jax.jit(of_lanes)((lanes, problem, state), kept)
+
+
+def choose_width(plan: Plan, n_lanes: int, capacity: int, n_inputs: int, n_outputs: int) -> int:
+    """Lanes in one call: a moment's work for a CPU core, or a share of an accelerator's memory."""
+    n_parameters = plan.n_components * (n_features(n_inputs) + n_outputs * (n_inputs + n_outputs))
+    floats = 100 * n_parameters + 8 * plan.max_iter + 4 * capacity * (n_inputs + n_outputs + 2)
+    if in_step():
+        floats += 3 * capacity * (n_features(n_inputs) + plan.n_components * (4 + 2 * n_outputs))
+        memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**33)
+        most = max(1, memory // (16 * floats))
+        return -(-n_lanes // -(-n_lanes // most))
+    work = capacity * work_per_row(plan, n_inputs, n_outputs) * min(plan.max_iter + 1, 100)
+    most = max(1, min(32, 2**24 // floats, 10**10 // work, n_lanes // (2 * n_workers())))
+    return 1 << (most.bit_length() - 1)
+
+
+def run(
+    plan: Plan,
+    load: Callable[[np.ndarray], Lanes],
+    n_lanes: int,
+    width: int,
+    n_init: int,
+    tick: Tick,
+) -> Outcome:
+    """Fit `n_lanes` lanes, `width` to a call, building them by number with `load`."""
+    together, n_devices = in_step(), plan.mesh.size if plan.mesh else 1
+    width = -(-width // n_devices) * n_devices
+
+    def run_some(first: int) -> Outcome:
+        numbers = np.arange(first, first + width)
+        lanes = load(np.minimum(numbers, n_lanes - 1))
+        # A lane that only fills the call is given a bad tolerance, which ends it at once.
+        tol = np.where(numbers < n_lanes, lanes.request.tol, np.nan).astype(lanes.request.tol.dtype)
+        lanes = lanes._replace(request=lanes.request._replace(tol=tol))
+        if plan.mesh is None:
+            lanes = jax.device_put(lanes)
+        outcome = _best([_run_start(plan, together, lanes, k) for k in range(n_init)], np)
+        tick(min(width, n_lanes - first))
+        return outcome
+
+    firsts = range(0, n_lanes, width)
+    parts = in_parallel(run_some, firsts) if plan.mesh is None else list(map(run_some, firsts))
+    return take(join(parts), slice(n_lanes))
+
+
+def join(parts: Sequence[T]) -> T:
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+
+def spread(request: Request, n_lanes: int) -> Request:
+    """`request` with a leading axis on every leaf: of 1, unless it has one for each lane."""
+    prior = request.prior if request.prior.ndim > 1 else request.prior[None]
+    init = request.init
+    if init is not None and not init.batch_shape:
+        init = take(init, None)
+    for name, shape in (("prior", prior.shape[:-1]), ("init", init.batch_shape if init else (1,))):
+        if shape not in ((1,), (n_lanes,)):
+            raise ValueError(
+                f"{name} must be shared, or have a leading axis of {n_lanes}; got {shape}."
+            )
+    shared = take(request._replace(prior=None, init=None), None)
+    return shared._replace(prior=prior, init=init)
+
+
+def of_lanes(tree: T, numbers: np.ndarray) -> T:
+    """The given lanes of each leaf that is not shared."""
+    return jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else leaf[numbers], tree)

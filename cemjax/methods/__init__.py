@@ -1,0 +1,28 @@
+"""The ways to step, by the names that users give them."""
+
+from typing import Any
+
+from cemjax.components import GateKind
+from cemjax.methods.accelerated import Accelerated
+from cemjax.methods.cem import Alternating
+from cemjax.methods.em import JointEM
+from cemjax.methods.protocol import Method
+from cemjax.methods.thesis import Thesis
+
+
+def choose_method(method: Any, gate: GateKind) -> Method:
+    named = {
+        "accelerated": Accelerated(),
+        "cem": Alternating(),
+        "thesis": Thesis(),
+        "em": JointEM(gate),
+    }
+    if isinstance(method, str) and method in named:
+        return named[method]
+    if hasattr(method, "init") and hasattr(method, "update"):
+        from cemjax.methods.gradient import Gradient  # spares other users optax's import time
+
+        return Gradient(method)
+    raise ValueError(
+        f"method must be one of {list(named)} or an optax.GradientTransformation; got {method!r}."
+    )

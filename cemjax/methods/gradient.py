@@ -1,0 +1,51 @@
+"""Any optax optimiser, fed the exact gradient that the pass yields."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from cemjax.components import Components
+from cemjax.methods.protocol import Method, Outcome
+from cemjax.methods.steps import score
+from cemjax.priors import Penalty
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradient(Method):
+    """Minimises minus the objective for each row. Its memory is the optimiser's state."""
+
+    optimizer: optax.GradientTransformation
+
+    monotone = False
+    searches = True
+
+    def start(self, components: Components, penalty: Penalty) -> tuple[Components, Any]:
+        return components, self.optimizer.init(components)
+
+    def advance(self, memory: Any, outcome: Outcome) -> tuple[Components, Any]:
+        trial, statistics, gradient, objective, penalty, measure = outcome
+        weight = statistics.weight[0]
+
+        def loss(components: Components) -> Array:
+            """For line searches: the value, and a tangent with the right gradient."""
+            if measure is None:
+                raise ValueError(
+                    "method is an optimiser with a line search, which needs the data in memory. "
+                    'Use method="accelerated", which is L-BFGS too.'
+                )
+            fixed = lax.stop_gradient(components)
+            there = measure(fixed)
+            log_prior, slope = score(fixed, there, penalty)
+            rise = optax.tree.vdot(slope, optax.tree.sub(components, fixed))
+            return -(there.log_likelihood[0] + log_prior + rise) / weight
+
+        descent = optax.tree.scale(-1 / weight, gradient)
+        updates, after = optax.with_extra_args_support(self.optimizer).update(
+            descent, memory, trial, value=-objective, grad=descent, value_fn=loss
+        )
+        after = jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), after, memory)
+        return jax.tree.map(jnp.add, trial, updates), after

@@ -1,0 +1,146 @@
+"""Checking a fit's options, and splitting them into what is compiled and what is traced."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from cemjax.components import GateKind
+from cemjax.data import Data, require_alike
+from cemjax.loop import Plan
+from cemjax.methods import choose_method
+from cemjax.model import Flat, Model
+from cemjax.priors import Prior, encode
+from cemjax.programs import ROWS, Request
+from cemjax.sizes import check_limits
+from cemjax.trees import is_traced
+
+MAX_ITER = 1000
+TOL = 1e-5
+GATES: tuple[GateKind, ...] = ("constant", "linear", "full")
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    """`value` as a Python int."""
+    if isinstance(value, jax.Array | np.ndarray) and not is_traced(value) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        static = " Under jax.jit it must be static." if is_traced(value) else ""
+        raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}.{static}")
+    return int(value)
+
+
+def key_data(key: Any) -> Any:
+    """The two words of a threefry key, from a key of any kind or a seed."""
+    if isinstance(key, numbers.Integral):
+        high = int(key) >> 32 if int(key) >= 0 else 0
+        return np.array([high % 2**32, int(key) % 2**32], np.uint32)  # as jax.random.key gives
+    if isinstance(key, jax.Array | np.ndarray):
+        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
+            key = jax.random.key_data(key)
+        if key.dtype == np.uint32 and key.ndim == 1:
+            key = key if is_traced(key) else np.asarray(key)
+            return key if len(key) == 2 else key[:2] ^ key[-2:]
+        if jnp.issubdtype(key.dtype, jnp.integer) and key.ndim == 0:
+            return jax.random.key_data(jax.random.key(key, impl="threefry2x32"))
+    raise ValueError(f"key must be one JAX key or an integer seed; got {type(key).__name__}.")
+
+
+def _number(name: str, value: Any, dtype: np.dtype, rule: str, holds: Any) -> Any:
+    if is_traced(value):
+        return jnp.asarray(value, dtype)
+    array = np.asarray(value)
+    if array.dtype.kind not in "iuf" or not np.all(holds(array)):
+        raise ValueError(f"{name} must be {rule}; got {value!r}.")
+    return array.astype(dtype)
+
+
+def _gate(gate: Any, init: Model | None) -> GateKind:
+    if gate is None:
+        return "full" if init is None else init.gate
+    if gate not in GATES:
+        raise ValueError(f"gate must be one of {list(GATES)}; got {gate!r}.")
+    return gate
+
+
+def _start(init: Any, data: Data, n_components: int) -> Model:
+    if not isinstance(init, Model):
+        raise ValueError(f"init must be a Model, such as result.model; got {type(init).__name__}.")
+    if init.n_components != n_components:
+        raise ValueError(
+            f"init has {init.n_components} components, but n_components is {n_components}."
+        )
+    require_alike("data to go with init", data, init.n_inputs, init.n_outputs, init.names)
+    init = Model(init.experts, init.gates, init.whitening, Flat())
+    if is_traced(init):
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, data.dtype), init)
+    return jax.tree.map(lambda leaf: np.asarray(leaf, data.dtype), init)
+
+
+def read_prior(prior: Any, dtype: np.dtype) -> Any:
+    """`prior`, checked and encoded."""
+    if prior is None:
+        prior = Prior()
+    if not isinstance(prior, Prior):
+        raise ValueError(f"prior must be a cemjax.Prior; got {type(prior).__name__}.")
+    fields = {
+        name: _number(f"prior.{name}", value, dtype, "finite and not negative", _is_strength)
+        for name, value in prior._asdict().items()
+        if value is not None
+    }
+    return encode(Prior(**fields)).astype(dtype)
+
+
+def _is_strength(array: np.ndarray) -> np.ndarray:
+    return np.isfinite(array) & (array >= 0)
+
+
+def read_options(
+    key: Any,
+    data: Data,
+    n_components: int,
+    *,
+    gate: GateKind | None = None,
+    method: Any = "accelerated",
+    prior: Prior | None = None,
+    n_init: int = 1,
+    max_iter: int = MAX_ITER,
+    tol: Any = TOL,
+    init: Model | None = None,
+    anneal: Any = None,
+    stops_early: bool = False,
+    mesh: Mesh | None = None,
+    batched: bool = False,
+) -> tuple[Plan, Request, int]:
+    """The plan, the request (without its origin) and the number of starts."""
+    n_components, n_init = count("n_components", n_components), count("n_init", n_init)
+    init = None if init is None else _start(init, data, n_components)
+    gate = _gate(gate, init)
+    check_limits(n_components, data.n_inputs, data.n_outputs, gate)
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh must be a jax.sharding.Mesh; got {type(mesh).__name__}.")
+    plan = Plan(
+        n_components,
+        gate,
+        choose_method(method, gate),
+        count("max_iter", max_iter, least=0),
+        anneals=anneal is not None,
+        stops_early=stops_early,
+        mesh=None if mesh is None else Mesh(mesh.devices.ravel(), (ROWS,)),
+    )
+    beta = 1.0 if anneal is None else anneal
+    request = Request(
+        key=key_data(key),
+        prior=read_prior(prior, data.dtype),
+        tol=_number("tol", tol, data.dtype, "a number of at least 0", lambda a: a >= 0),
+        beta=_number("anneal", beta, data.dtype, "in (0, 1]", lambda a: (a > 0) & (a <= 1)),
+        n_active=np.int32(n_components),
+        origin=None,
+        init=init,
+    )
+    if not batched and (request.prior.ndim > 1 or (init is not None and init.batch_shape)):
+        raise ValueError("prior and init must describe one fit. For a batch, use fit_many.")
+    return plan, request, n_init if init is None else 1

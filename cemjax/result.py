@@ -1,0 +1,120 @@
+"""What a fit returns."""
+
+import dataclasses
+import warnings
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax import Array
+
+from cemjax.components import Gates
+from cemjax.conversion import Joint, join
+from cemjax.model import Flat, Model, Names
+from cemjax.status import ConvergenceWarning, Status
+from cemjax.summary import Summary, summarize_fit
+from cemjax.trees import in_float64, is_traced
+
+
+class History(NamedTuple):
+    """(max_iter + 1,) each. Entry 0 is the start, and the last value repeats after the stop."""
+
+    objective: Array
+    log_likelihood: Array
+    n_passes: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class FitResult:
+    """A fitted model and its figures. In a batch, every field has a leading axis.
+
+    Attributes:
+        log_likelihood: the mean of log p(y | x) over the training rows, in the user's units.
+        objective: what the method raised, for each row: the log-likelihood plus the log prior.
+            For "em" that is the joint log-likelihood.
+        validation_log_likelihood: the mean over the validation rows, if there were any.
+        n_iter: the iteration that gave the model.
+        n_passes: passes over the data made by the start that won.
+        status: an int32 to compare with `Status`.
+        shares: (M,) the share of the training rows that each component explains.
+        n_rows: the total weight of the training rows.
+        is_map: whether a prior shaped the fit. If so, `bic` and `aic` are evaluated at the MAP
+            estimate, and not at the maximum of the likelihood that their theory assumes.
+    """
+
+    model: Model
+    log_likelihood: Array
+    objective: Array
+    validation_log_likelihood: Array | None
+    history: History
+    n_iter: Array
+    n_passes: Array
+    status: Array
+    converged: Array
+    shares: Array
+    n_rows: Array
+    bic: Array
+    aic: Array
+    is_map: Array
+    _merit: Array  # by which starts are ranked
+    _joint_gates: Gates | None
+
+    @property
+    def message(self) -> Any:
+        """The status in words, with advice; a list for a batch."""
+        return np.vectorize(lambda code: Status(code).message, [object])(self.status).tolist()
+
+    @property
+    def joint(self) -> Joint | None:
+        """For `method="em"`, the mixture over [x; y] of Eq. 7.13, in the user's units."""
+        if self._joint_gates is None:
+            return None
+        theta = dataclasses.replace(self.model, gates=self._joint_gates).parameters()
+        return in_float64(join, theta)
+
+    def summary(self) -> Summary:
+        """A report of the components, in the user's units and column names."""
+        if self.model.batch_shape:
+            raise ValueError("summary describes one fit. Take one from the batch: result[i].")
+        return summarize_fit(self)
+
+    def labelled(self, flat: Flat, names: Names) -> Self:
+        """With the layout and column names of the data attached to the model."""
+        model = dataclasses.replace(self.model, flat=flat, names=names)
+        return dataclasses.replace(self, model=model)
+
+    def __len__(self) -> int:
+        return len(self.status)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> Self:
+        index = np.arange(len(self))[index]  # JAX would clamp an index past the end
+        if is_traced(self):
+            return jax.tree.map(lambda leaf: leaf[index], self)
+        chosen = jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf)[index], self))
+        return chosen.labelled(self.model.flat, self.model.names)
+
+    def __repr__(self) -> str:
+        if not isinstance(self.status, Array | np.ndarray) or is_traced(self):
+            return f"FitResult({self.model})"
+        if self.model.batch_shape:
+            return f"FitResult({self.model}, converged={np.sum(np.asarray(self.converged))})"
+        return (
+            f"FitResult({self.model}, log_likelihood={float(self.log_likelihood):.5g}, "
+            f"n_iter={int(self.n_iter)}, status={Status(int(self.status)).name})"
+        )
+
+
+def warn_unless_converged(result: FitResult, stacklevel: int = 3) -> None:
+    status = np.asarray(result.status)
+    failed = np.flatnonzero(~np.asarray(result.converged))
+    if len(failed):
+        message = Status(status.flat[failed[0]]).message
+        if status.ndim:
+            message = (
+                f"{len(failed)} of {status.size} fits did not converge. Fit {failed[0]}: {message}"
+            )
+        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)

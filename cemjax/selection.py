@@ -1,0 +1,226 @@
+"""Cross-validation and the bootstrap: many fits that weight one copy of the data differently."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from cemjax import chunks, lanes
+from cemjax.data import (
+    Data,
+    choose_origin,
+    find_strays,
+    pack,
+    read,
+    require_in_range,
+    require_rows,
+    require_valid,
+    warn_of_strays,
+)
+from cemjax.lanes import Lanes, Outcome
+from cemjax.loop import Plan
+from cemjax.model import Model
+from cemjax.options import count, key_data, read_options
+from cemjax.programs import Request
+from cemjax.progress import Tick, progress_bar
+from cemjax.result import FitResult, warn_unless_converged
+from cemjax.sizes import bucket
+from cemjax.status import Status
+from cemjax.trees import take
+
+
+class CrossValidation(NamedTuple):
+    """Held-out scores of C candidates on K folds.
+
+    Attributes:
+        n_components: (C,) the candidates.
+        scores: (C, K) mean log-likelihoods of the held-out rows, in the user's units.
+        status: (C, K) of each fit.
+        folds: (N,) the fold that holds out each row.
+        best: the candidate whose held-out rows score highest in all.
+    """
+
+    n_components: np.ndarray
+    scores: np.ndarray
+    status: np.ndarray
+    folds: np.ndarray
+    best: int
+
+    def __repr__(self) -> str:
+        means = zip(self.n_components, self.scores.mean(-1))
+        listed = ", ".join(f"{size}: {score:.4g}" for size, score in means)
+        return f"CrossValidation(best={self.best}, mean scores={{{listed}}})"
+
+
+def cross_validate(
+    key: ArrayLike,
+    x: Any,
+    y: Any,
+    n_components: int | Sequence[int],
+    folds: Any = 5,
+    *,
+    groups: Any = None,
+    weights: Any = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> CrossValidation:
+    """Score each number of components on held-out rows, which no stage of a fit sees.
+
+    The fit for fold k uses `jax.random.fold_in(key, k)`.
+
+    Args:
+        folds: a count of random folds, or a label for each row.
+        groups: a label for each row. Random folds then keep each group together.
+        **options: as for `fit`. A `mesh` splits the fits over its devices.
+    """
+    data = read_on_host(x, y, weights)
+    sizes = np.array([count("n_components", size) for size in np.ravel(n_components).tolist()])
+    if len(sizes) == 0:
+        raise ValueError("n_components must list at least one candidate.")
+    fold_of = _folds(key, data, folds, groups)
+    n_folds = fold_of.max() + 1
+
+    def split(fold: int) -> np.ndarray:
+        return np.stack([fold_of != fold, fold_of == fold])
+
+    scores, status = np.empty((len(sizes), n_folds)), np.empty((len(sizes), n_folds), np.int32)
+    # Candidates within a factor of about four share one program, padded to the largest.
+    classes = np.log2(np.maximum(sizes - 1, 2) / 2) // 2
+    with progress_bar(progress, "fits", scores.size) as tick:
+        for members in (np.flatnonzero(classes == each) for each in np.unique(classes)):
+            plan, request, n_init = read_options(key, data, sizes[members].max(), **options)
+            request = lanes.spread(request, 1)
+            request = request._replace(n_active=np.repeat(sizes[members], n_folds).astype(np.int32))
+            which = np.tile(np.arange(n_folds), len(members))
+            outcome = fit_reweighted(plan, data, request, which, split, n_init, batch_size, tick)
+            scores[members] = np.reshape(outcome.result.validation_log_likelihood, (-1, n_folds))
+            status[members] = outcome.result.status.reshape(-1, n_folds)
+    report_strays(data, outcome)
+    shares = np.bincount(fold_of, data.weights)
+    totals = np.where((status < Status.NUMERICAL_FAILURE).all(-1), scores @ shares, -np.inf)
+    return CrossValidation(sizes, scores, status, fold_of, int(sizes[np.nanargmax(totals)]))
+
+
+def bootstrap(
+    key: ArrayLike,
+    model: Model,
+    x: Any,
+    y: Any,
+    n_resamples: int,
+    *,
+    groups: Any = None,
+    weights: Any = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> FitResult:
+    """Refit `model` to resamples of the rows. Each starts at `model`, so labels do not switch.
+
+    Args:
+        groups: a label for each row. Whole groups are then resampled.
+        weights: (N,) weights that rows take with them into a resample.
+        **options: as for `fit`. Give the `prior` and `method` that `model` was fitted with.
+
+    Returns:
+        A batched result; `result.model.parameters()` has a leading axis of `n_resamples`.
+    """
+    data, n_resamples = read_on_host(x, y, weights), count("n_resamples", n_resamples)
+    if not isinstance(model, Model):
+        raise ValueError(
+            f"model must be a Model, such as result.model; got {type(model).__name__}."
+        )
+    plan, request, _ = read_options(key, data, model.n_components, init=model, **options)
+    unit_of, n_units = number_units(data, groups)
+
+    def resample(index: int) -> np.ndarray:
+        draws = generator(key, index).integers(n_units, size=n_units)
+        return np.bincount(draws, minlength=n_units)[unit_of][None]
+
+    with progress_bar(progress, "fits", n_resamples) as tick:
+        request, which = lanes.spread(request, 1), np.arange(n_resamples)
+        outcome = fit_reweighted(plan, data, request, which, resample, 1, batch_size, tick)
+    report_strays(data, outcome)
+    warn_unless_converged(outcome.result)
+    return jax.device_put(outcome.result).labelled(data.flat, data.names)
+
+
+def read_on_host(x: Any, y: Any, weights: Any) -> Data:
+    """Valid rows, for a function that makes its choices on the host."""
+    data = read(x, y, weights)
+    if data.on_device:
+        raise ValueError("x, y and weights must be readable here: not traced, and not sharded.")
+    require_valid(data)
+    require_rows(data)
+    return data
+
+
+def generator(key: ArrayLike, *path: int) -> np.random.Generator:
+    """Random numbers for the host."""
+    return np.random.default_rng([*key_data(key).tolist(), *path])
+
+
+def fit_reweighted(
+    plan: Plan,
+    data: Data,
+    request: Request,
+    which: np.ndarray,
+    factors: Callable[[int], np.ndarray],
+    n_init: int,
+    batch_size: int | None,
+    tick: Tick,
+) -> Outcome:
+    """A fit for each k in `which`, with the weights multiplied by the (1 or 2, N) `factors(k)`."""
+    origin, capacity = choose_origin(data), bucket(data.n_rows)
+    table = pack([data], origin, capacity, 1)
+    extent = chunks.extent_of(table)
+    require_in_range(data, origin, extent.low, extent.high)
+    values, request = jax.device_put(table.values[None]), request._replace(origin=origin[None])
+
+    def load(numbers: np.ndarray) -> Lanes:
+        scaled = np.stack([factors(k) for k in which[numbers].tolist()]).astype(origin.dtype)
+        scaled = np.pad(scaled, ((0, 0), (0, 0), (0, capacity - data.n_rows))) * table.weights
+        folds, n_rows = which[numbers].astype(np.int32), np.int32([data.n_rows])
+        return Lanes(
+            table.with_rows(values, scaled), lanes.of_lanes(request, numbers), folds, n_rows
+        )
+
+    width = lanes.choose_width(plan, len(which), capacity, data.n_inputs, data.n_outputs)
+    if batch_size is not None:
+        width = min(count("batch_size", batch_size), len(which))
+    return lanes.run(plan, load, len(which), width, n_init, tick)
+
+
+def report_strays(data: Data, outcome: Outcome) -> None:
+    if outcome.has_strays.any():
+        fences = take(outcome, outcome.has_strays.argmax())
+        warn_of_strays(find_strays(data, choose_origin(data), fences).tolist(), stacklevel=4)
+
+
+def number_units(data: Data, labels: Any, name: str = "groups") -> tuple[np.ndarray, int]:
+    """For each row, the number of its group (or of itself), counting those with weight."""
+    labels = np.arange(data.n_rows) if labels is None else np.asarray(labels)
+    if labels.shape != (data.n_rows,):
+        raise ValueError(
+            f"{name} must have a label for each of {data.n_rows} rows; got {labels.shape}."
+        )
+    if missing := [i for i in np.flatnonzero(labels != labels) if data.present[i]]:
+        raise ValueError(f"{name} must label every row, but row {missing[0]} is missing.")
+    distinct, numbers = np.unique(labels[data.present], return_inverse=True)
+    unit_of = np.zeros(data.n_rows, int)
+    unit_of[data.present] = numbers
+    return unit_of, len(distinct)
+
+
+def _folds(key: ArrayLike, data: Data, folds: Any, groups: Any) -> np.ndarray:
+    if np.ndim(folds) > 0:
+        fold_of, n_folds = number_units(data, folds, "folds")
+        if n_folds < 2 or groups is not None:
+            raise ValueError("folds must have two or more labels, and cannot go with groups.")
+        return fold_of
+    n_folds, (unit_of, n_units) = count("folds", folds, least=2), number_units(data, groups)
+    if n_units < n_folds:
+        raise ValueError(f"folds is {n_folds}, but there are only {n_units} rows or groups.")
+    return (generator(key).permutation(n_units) % n_folds)[unit_of]

@@ -1,0 +1,52 @@
+"""How a fit ended, and what to do about it."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    """Compare with `result.status`, an int32."""
+
+    CONVERGED = 0
+    STOPPED_EARLY = 1
+    MAX_ITER = 2
+    EMPTY_COMPONENT = 3
+    NUMERICAL_FAILURE = 4
+    INVALID_INPUT = 5
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+
+RUNNING = -1
+
+_MESSAGES = {
+    Status.CONVERGED: "Converged: the last ten iterations gained less than tol each, on average.",
+    Status.STOPPED_EARLY: (
+        "Stopped because the validation rows no longer gained; the model is their best."
+    ),
+    Status.MAX_ITER: (
+        "Reached max_iter before converging. Raise max_iter or tol, or continue with "
+        "init=result.model."
+    ),
+    Status.EMPTY_COMPONENT: (
+        "A component explains almost no rows. The density is usable, but fewer components, or "
+        "more starts (n_init), would serve better."
+    ),
+    Status.NUMERICAL_FAILURE: (
+        "The objective stopped being finite; the model is the last good one. Use a stronger "
+        "prior, fewer components, a smaller learning rate, or float64."
+    ),
+    Status.INVALID_INPUT: (
+        "The data hold NaN or infinity, a weight is negative, no row has weight, or an option is "
+        "out of range. Call fit on this data outside jit to learn which."
+    ),
+}
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit ended without converging."""
+
+
+class StrayRowWarning(UserWarning):
+    """A few rows lie so far from all others that the fit left them out."""
