@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -128,34 +127,21 @@ class Mixture:
         low, high = self._quantiles(tail[None], side)
         return self._locations(low), self._locations(high)
 
-    def highest_density_region(
-        self, level: ArrayLike = 0.9, max_intervals: int = 8
-    ) -> tuple[Array, Array]:
-        """The shortest set with probability `level`, for one output.
-
-        Args:
-            level: probabilities. At 0 the set is empty, and at 1 it is the whole line.
-            max_intervals: how many of the highest peaks are considered. The set is exact unless
-                it covers more peaks than this.
+    def highest_density_region(self, level: ArrayLike = 0.9) -> tuple[Array, Array]:
+        """The shortest set with probability `level`, for one output. At 0 it is empty.
 
         Returns:
-            (low, high), each of shape `level.shape + (..., R)` with R = min(M, max_intervals):
-            disjoint intervals in increasing order, padded with NaN.
+            (low, high), each of shape `level.shape + (..., M)`: disjoint intervals in increasing
+            order, padded with NaN.
         """
         if self.n_outputs > 1:
             raise ValueError(
                 f"A highest-density region needs one output, but there are {self.n_outputs}. "
                 "Choose one with `marginal`."
             )
-        if not isinstance(max_intervals, numbers.Integral) or max_intervals < 1:
-            raise ValueError(f"max_intervals must be a positive integer; got {max_intervals!r}.")
-        ends = self._evaluate(
-            regions.highest_density_region,
-            self._in_front(read_probabilities("level", level)),
-            options=(min(self.n_components, max_intervals),),
-            footprint=regions.FOOTPRINT,
-        )
-        low, high = (units.locations(ends[..., end, :, 0], self._scaling) for end in (0, 1))
+        levels = self._in_front(read_probabilities("level", level))
+        ends = self._evaluate(regions.highest_density_region, levels, footprint=regions.FOOTPRINT)
+        low, high = (units.locations(ends[..., end, :], self._scaling) for end in (0, 1))
         return low, high
 
     def sample(self, key: Array | int, shape: int | Sequence[int] = ()) -> Array:
@@ -175,7 +161,7 @@ class Mixture:
     def marginal(self, outputs: int | str | Iterable[int | str]) -> Self:
         """The mixture over some outputs, by position or name. A bare one gives a flat y."""
         is_bare = isinstance(outputs, str) or not np.iterable(outputs)
-        kept = self._find("outputs", [outputs] if is_bare else outputs)  # type: ignore[arg-type]
+        kept = self._find("outputs", [outputs] if is_bare else outputs)  # type: ignore[arg-type, list-item]
         if not kept:
             raise ValueError("outputs must list at least one output.")
         selection = self._outputs._replace(kept=kept)
@@ -209,10 +195,10 @@ class Mixture:
         return f"Mixture(shape={self.shape}, n_components={self.n_components}, {outputs})"
 
     def _evaluate(
-        self, kernel: Callable[..., Array], *values: Any, shared: tuple = (), **static: Any
+        self, kernel: Callable[..., Array], *values: Any, shared: tuple = (), footprint: int = 1
     ) -> Any:
         require_single(self._model)
-        query = Query(kernel, self._outputs, **static)
+        query = Query(kernel, self._outputs, footprint)
         return evaluate(query, self._model, Rows(self._x, self._given, values), shared)
 
     def _quantiles(self, tail: Any, side: Any) -> Any:

@@ -133,6 +133,16 @@ def test_highest_density_region_at_the_ends_of_its_range():
     assert_array_equal(high, -low)
 
 
+@pytest.mark.parametrize("n_peaks", [2, 20])
+def test_highest_density_region_of_many_components(n_peaks):
+    centres = 10.0 * (np.arange(20) % n_peaks)
+    model = fixed_mixture(np.full(20, 0.05), centres[:, None], np.ones((20, 1, 1)))
+    low, high = predict(model, 0.0).highest_density_region(0.9)
+    expected = np.where(np.arange(20) < n_peaks, centres, np.nan)
+    assert_allclose(low, expected - stats.norm.ppf(0.95), atol=1e-3)
+    assert_allclose(high, expected + stats.norm.ppf(0.95), atol=1e-3)
+
+
 def test_samples_have_the_moments(p):
     draws = np.asarray(p.sample(0, 20_000))
     assert draws.shape == (20_000, 7, 3)

@@ -26,16 +26,14 @@ class Query(NamedTuple):
     """The static description of a compiled program.
 
     Attributes:
-        kernel: `kernel(block, *values, *shared, *options)` gives a (..., B) array.
+        kernel: `kernel(block, *values, *shared)` gives a (..., B) array.
         outputs: the outputs that the block is over.
-        options: hashable arguments that set a shape.
         footprint: how many values the kernel holds for each component of a row, relative to the
             simple kernels.
     """
 
     kernel: Callable[..., Array]
     outputs: Outputs
-    options: tuple[Any, ...] = ()
     footprint: int = 1
 
 
@@ -83,7 +81,7 @@ def _answerer(query: Query, model: Predictor, shared: tuple[Any, ...]) -> Callab
     build = block_builder(model, query.outputs)
 
     def answer(block: Rows) -> Array:
-        return query.kernel(build(block.x, block.given), *block.values, *shared, *query.options)
+        return query.kernel(build(block.x, block.given), *block.values, *shared)
 
     return answer
 
@@ -120,12 +118,12 @@ def _from_host(query: Query, model: Predictor, rows: Rows, shared: tuple[Any, ..
     capacity = size * (_BLOCKS_PER_CALL if n_rows > size and on_cpu() else 1)
     n_calls = n_workers() * math.ceil(n_rows / (capacity * n_workers()))
     share = size * math.ceil(n_rows / (size * n_calls))
-    leaves, structure = jax.tree.flatten(rows)
-    readers = [_buffer_filler(np.asarray(leaf), shape, capacity) for leaf in leaves]
+    fillers = jax.tree.map(lambda leaf: _buffer_filler(np.asarray(leaf), shape, capacity), rows)
 
     def run(start: int) -> np.ndarray:
         count = min(share, math.prod(shape) - start)
-        columns = structure.unflatten(read(slice(start, start + count)) for read in readers)
+        span = slice(start, start + count)
+        columns = jax.tree.map(lambda fill: fill(span), fillers)
         answers = _leading_blocks(query, size, math.ceil(count / size), model, columns, shared)
         return np.asarray(answers)[..., :count]
 

@@ -18,6 +18,8 @@ _KNOTS = np.array([-9, -5, -3.5, -2.5, -1.8, -1.2, -0.7, -0.3])
 _KNOTS = np.concatenate([_KNOTS, [0], -_KNOTS[::-1]])
 """Where to look for a change of slope, in deviations about each component's mean."""
 
+_FEW_PEAKS = 8
+
 FOOTPRINT = len(_KNOTS)
 
 
@@ -47,18 +49,65 @@ class _Density(NamedTuple):
         return self.deviations.min(0)
 
 
-def highest_density_region(block: Block, level: Array, n_intervals: int) -> Array:
-    """(1, B) levels to (2, R, 1, B) lower and upper ends, in order and padded with NaN."""
+class _Profile(NamedTuple):
+    """(G, B) knots in order, their log densities, and (G - 1, B) flags for a peak in between."""
+
+    knots: Array
+    heights: Array
+    holds_peak: Array
+
+
+def highest_density_region(block: Block, level: Array) -> Array:
+    """(1, B) levels to (2, M, B) lower and upper ends, in order and padded with NaN."""
+    n_components = len(block.log_weights)
     density = _Density(
-        block.log_weights[:, None],
-        *(array.swapaxes(0, 1) for array in (block.means, block.deviations)),
+        block.log_weights[:, None], block.means[0, :, None], block.deviations[0, :, None]
     )
+    profile = _profile(lax.stop_gradient(density), level)
+
+    def ends_around(n_peaks: int) -> Array:
+        ends = _ends(density, profile, level, n_peaks)
+        return jnp.pad(ends, ((0, 0), (0, n_components - n_peaks), (0, 0)), constant_values=np.nan)
+
+    # M components can make M peaks, but hundreds seldom make more than a few.
+    if n_components > 2 * _FEW_PEAKS:
+        has_few = (profile.holds_peak.sum(0) <= _FEW_PEAKS).all()
+        ends = lax.cond(has_few, lambda: ends_around(_FEW_PEAKS), lambda: ends_around(n_components))
+    else:
+        ends = ends_around(n_components)
+
+    line = np.full((2, n_components, 1), np.nan, ends.dtype)
+    line[:, 0, 0] = -np.inf, np.inf
+    return jnp.where(level[None] == 1, line, jnp.where(level[None] == 0, jnp.nan, ends))
+
+
+def _log_floor(knots: Array, level: Array) -> Array:
+    """A log density below which even the whole span holds less mass than is to be left out."""
+    outside = jnp.maximum(1 - level, jnp.finfo(level.dtype).eps)
+    return jnp.log(outside / (knots[-1:] - knots[:1]))
+
+
+def _profile(density: _Density, level: Array) -> _Profile:
+    offsets = _KNOTS.astype(density.means.dtype)[None, :, None]
+    groups = density.means + density.deviations * offsets
+    shape = (len(groups) * len(_KNOTS), groups.shape[-1])
+    knots = jnp.sort(groups.reshape(shape), axis=0)
+    # A few knots at a time, because all at once would need M^2 values for each row.
+    heights, slopes = lax.map(lambda y: density.expand(y)[:2], knots.reshape(groups.shape))
+    heights, slopes = heights.reshape(shape), slopes.reshape(shape)
+    # A peak stands a little above the knots beside it.
+    matters = jnp.maximum(heights[:-1], heights[1:]) > _log_floor(knots, level) - 1
+    return _Profile(knots, heights, (slopes[:-1] > 0) & (slopes[1:] <= 0) & matters)
+
+
+def _ends(density: _Density, profile: _Profile, level: Array, n_peaks: int) -> Array:
+    """The (2, R, B) ends of regions that cover at most R peaks."""
     fixed = lax.stop_gradient(density)
-    peaks, valleys = _landmarks(fixed, n_intervals)
+    peaks, valleys = _landmarks(fixed, profile, n_peaks)
 
     # The 2R flanks: first those that rise to a peak, then those that fall from one.
     tops, feet = jnp.concatenate([peaks, peaks]), jnp.concatenate([valleys[:-1], valleys[1:]])
-    direction = np.repeat(np.array([[1], [-1]], peaks.dtype), n_intervals, axis=0)
+    direction = np.repeat(np.array([[1], [-1]], peaks.dtype), n_peaks, axis=0)
     top_heights, _, bends = fixed.expand(tops)
     foot_heights = fixed.expand(feet)[0]
 
@@ -82,38 +131,21 @@ def highest_density_region(block: Block, level: Array, n_intervals: int) -> Arra
         return level - mass, jnp.exp(height) * retreat.sum(0, keepdims=True)
 
     summit = top_heights.max(0, keepdims=True)
-    outside = jnp.maximum(1 - level, jnp.finfo(level.dtype).eps)
-    # Below this height even the whole span holds less mass than is to be left out.
-    floor = jnp.minimum(jnp.log(outside / (valleys[-1:] - valleys[:1])), summit)
-    guess = summit + jnp.log(outside)
+    floor = jnp.minimum(_log_floor(profile.knots, level), summit)
+    guess = summit + jnp.log1p(-level)
     height = find_root(shortfall, floor, summit, guess, jnp.full_like(summit, 0.01))
     ends, crosses = crossings(height)
-
-    ends = jnp.where(crosses, ends, jnp.nan).reshape(2, n_intervals, -1)
-    ends = jnp.sort(ends, axis=1)  # NaN sorts last
-    line = np.full((2, n_intervals, 1), np.nan, ends.dtype)
-    line[:, 0, 0] = -np.inf, np.inf
-    ends = jnp.where(level[None] == 1, line, jnp.where(level[None] == 0, jnp.nan, ends))
-    return ends[:, :, None]
+    ends = jnp.where(crosses, ends, jnp.nan).reshape(2, n_peaks, level.shape[-1])
+    return jnp.sort(ends, axis=1)  # NaN sorts last
 
 
-def _landmarks(density: _Density, count: int) -> tuple[Array, Array]:
+def _landmarks(density: _Density, profile: _Profile, count: int) -> tuple[Array, Array]:
     """The (R, B) highest peaks in order, and (R + 1, B) valleys around them.
 
     Rows with fewer peaks are padded with their last knot, where there is no mass.
     """
-    offsets = _KNOTS.astype(density.means.dtype)[None, :, None]
-    knots = density.means + density.deviations * offsets
-    n_components, n_offsets, n_rows = knots.shape
-    knots = jnp.sort(knots.reshape(n_components * n_offsets, n_rows), axis=0)
+    knots, heights, holds_peak = profile
     last = len(knots) - 1
-    # A few knots at a time, because all at once would need M^2 values for each row.
-    heights, slopes = (
-        array.reshape(knots.shape)
-        for array in lax.map(
-            lambda y: density.expand(y)[:2], knots.reshape(n_components, n_offsets, n_rows)
-        )
-    )
 
     def knot(index: Array) -> Array:
         return jnp.take_along_axis(knots, jnp.clip(index, 0, last), axis=0)
@@ -125,7 +157,6 @@ def _landmarks(density: _Density, count: int) -> tuple[Array, Array]:
 
         return find_root(rising, low, high, start, density.finest)
 
-    holds_peak = (slopes[:-1] > 0) & (slopes[1:] <= 0)
     scores = jnp.where(holds_peak, jnp.maximum(heights[:-1], heights[1:]), -jnp.inf)
     scores, cells = lax.top_k(scores.T, count)
     cells = jnp.sort(jnp.where(scores > -jnp.inf, cells, last).T, axis=0)

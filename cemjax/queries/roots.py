@@ -17,7 +17,7 @@ class _Search(NamedTuple):
     last_step: Array
     step_before: Array
     done: Array
-    count: Array
+    n_steps: Array
 
 
 def find_root(function: Rising, low: Array, high: Array, start: Array, scale: Array) -> Array:
@@ -50,10 +50,10 @@ def find_root(function: Rising, low: Array, high: Array, start: Array, scale: Ar
         following = jnp.where(stays, point, following)
         done = stays | is_last | ~((low < middle) & (middle < high))
         moved = abs(following - point)
-        return _Search(following, low, high, moved, search.last_step, done, search.count + 1)
+        return _Search(following, low, high, moved, search.last_step, done, search.n_steps + 1)
 
     def unfinished(search: _Search) -> Array:
-        return ~search.done.all() & (search.count < 4 * precision.bits)
+        return ~search.done.all() & (search.n_steps < 4 * precision.bits)
 
     def solve(_: object, start: Array) -> Array:
         width = high - low

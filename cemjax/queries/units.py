@@ -50,7 +50,10 @@ def _beside(values: Any, scaling: Scaling) -> Scaling:
 def _rescale(values: Any, unit: Any, offset: Any = 0.0, origin: Any = 0.0) -> Any:
     """`values * unit + offset + origin`: a JAX array, or NumPy float64 where float32 cannot do."""
     if not isinstance(values, np.ndarray):
-        return values * unit + offset + origin
+        # Padding and infinite ends would otherwise turn the gradient of `unit` into NaN.
+        is_finite = jnp.isfinite(values)
+        rescaled = jnp.where(is_finite, values, 0) * unit + offset + origin
+        return jnp.where(is_finite, rescaled, values)
     shift = origin + offset
     fits = (abs(shift) <= _LARGEST_SHIFT * unit) & (np.maximum(unit, 1 / unit) <= _LARGEST_UNIT)
     if values.dtype == np.float32 and not fits.all():
