@@ -22,10 +22,10 @@ from cemjax.data import (
 from cemjax.lanes import Lanes
 from cemjax.loop import Plan
 from cemjax.options import count, read_options
-from cemjax.programs import Request
 from cemjax.progress import progress_bar
 from cemjax.result import FitResult, warn_unless_converged
 from cemjax.sizes import bucket
+from cemjax.stages import Request
 from cemjax.table import Table
 from cemjax.trees import take, under_trace
 

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from cemjax import xp
 from cemjax.linalg import add_diagonal, gram, inverse_cholesky, invert_definite, matvec
 
 
@@ -20,9 +21,9 @@ def to_quadratic(bells: Bells) -> Array:
     precision = invert_definite(bells.Sigma)
     pull = matvec(precision, bells.mu)
     corner = 2 * bells.log_alpha - (pull * bells.mu).sum(-1)
-    top = jnp.concatenate([corner[..., None], pull], -1)
-    rest = jnp.concatenate([pull[..., None], -precision], -1)
-    return jnp.concatenate([top[..., None, :], rest], -2) / 2
+    top = xp.concatenate([corner[..., None], pull], -1)
+    rest = xp.concatenate([pull[..., None], -precision], -1)
+    return xp.concatenate([top[..., None, :], rest], -2) / 2
 
 
 def to_bells(quadratic: Array) -> Bells:
@@ -35,12 +36,15 @@ def to_bells(quadratic: Array) -> Bells:
 
 def narrowed(quadratic: Array) -> Array:
     """Add to all gates one quadratic that makes each a bell. No density changes."""
-    steepest = jnp.sqrt(jnp.square(quadratic[:, 1:, 1:]).sum((1, 2)).max())
-    inputs = jnp.arange(quadratic.shape[-1]) > 0
-    return add_diagonal(quadratic, jnp.where(inputs, -0.5 - steepest, 0)[None])
+    squares = xp.square(quadratic[..., 1:, 1:]).sum((-2, -1))
+    steepest = xp.sqrt(squares.max(-1, keepdims=True))[..., None]
+    inputs = np.arange(quadratic.shape[-1]).reshape((1,) * squares.ndim + (-1,)) > 0
+    return add_diagonal(quadratic, xp.where(inputs, -0.5 - steepest, 0))
 
 
 def proper(quadratic: Array) -> Array:
     """`quadratic` if every gate is a bell already, and otherwise `narrowed`."""
-    definite = jnp.isfinite(inverse_cholesky(-quadratic[:, 1:, 1:])).all()
-    return jnp.where(definite, quadratic, narrowed(quadratic))
+    definite = xp.isfinite(inverse_cholesky(-quadratic[..., 1:, 1:])).all(
+        (-3, -2, -1), keepdims=True
+    )
+    return xp.where(definite, quadratic, narrowed(quadratic))

@@ -8,7 +8,7 @@ import numpy as np
 
 from cemjax.data import Data
 from cemjax.sizes import bucket
-from cemjax.survey import SAMPLE_SIZE, Extent, sample_ranks
+from cemjax.survey import Extent, sample_ranks
 from cemjax.table import Table
 from cemjax.units import Units
 from cemjax.workers import on_cpu
@@ -44,7 +44,7 @@ def extent_of(chunk: Table) -> Extent:
     gapless = len(present) == 0 or present[-1] == len(present) - 1
     values = np.asarray(chunk.values)[:, slice(len(present)) if gapless else present]
     low, high = values.min(-1, initial=np.inf), values.max(-1, initial=-np.inf)
-    return Extent(len(present), counts.sum(dtype=np.float64), low, high, np.True_)
+    return Extent(np.int64(len(present)), counts.sum(dtype=np.float64), low, high, np.True_)
 
 
 def combine(extents: Iterable[Extent]) -> Extent:
@@ -70,5 +70,4 @@ def sample_of(chunks: Iterable[Table], n_rows: int) -> Table:
         parts.append(np.concatenate([chunk.values[:, rows], chunk.weights[:1, rows]]))
         ranks -= len(present)
     drawn = np.concatenate(parts, -1)
-    drawn = np.pad(drawn, ((0, 0), (0, min(SAMPLE_SIZE, bucket(int(n_rows))) - drawn.shape[-1])))
     return chunk.with_rows(drawn[:-1], drawn[-1:])

@@ -5,10 +5,10 @@ With xt = [1; x], gate m is log(alpha Nhat(x)) = xt' A xt, and expert m is N(y; 
 
 from typing import Literal, NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cemjax import xp
 from cemjax.linalg import diagonal, identity_like, matmul
 
 GateKind = Literal["full", "linear", "constant"]
@@ -19,7 +19,7 @@ ABSENT = -1e30
 
 def with_intercept(x: Array) -> Array:
     """(D, B) to (1 + D, B): xt."""
-    return jnp.pad(x, ((1, 0), (0, 0)), constant_values=1)
+    return xp.pad(x, ((1, 0), (0, 0)), constant_values=1)
 
 
 def n_features(n_inputs: int, gate: GateKind = "full") -> int:
@@ -70,7 +70,7 @@ class Gates(NamedTuple):
         kept = self.coefficients.shape[-1]
         shared = np.where(i == j, -0.5, 0)[kept:].astype(self.coefficients.dtype)
         shared = np.broadcast_to(shared, (*self.coefficients.shape[:-1], len(shared)))
-        doubled = symmetric(jnp.concatenate([self.coefficients, shared], -1), n_inputs + 1)
+        doubled = symmetric(xp.concatenate([self.coefficients, shared], -1), n_inputs + 1)
         return doubled / (2 - identity_like(doubled))
 
     def logits(self, features: Array) -> Array:
@@ -94,18 +94,18 @@ class Experts(NamedTuple):
     @classmethod
     def from_factor(cls, coefficients: Array, factor: Array) -> Self:
         scale = diagonal(factor)
-        return cls(coefficients, jnp.log(scale), jnp.tril(factor / scale[..., None], -1))
+        return cls(coefficients, xp.log(scale), xp.tril(factor / scale[..., None], -1))
 
     @property
     def factor(self) -> Array:
         """U, lower triangular: (M, Dy, Dy)."""
-        unit = identity_like(self.coupling) + jnp.tril(self.coupling, -1)
-        return jnp.exp(self.sharpness)[..., None] * unit
+        unit = identity_like(self.coupling) + xp.tril(self.coupling, -1)
+        return xp.exp(self.sharpness)[..., None] * unit
 
     @property
     def residual_map(self) -> Array:
         """(M, Dy, 1 + Dx + Dy): takes a row [1; x; y] to its residual U (y - B xt)."""
-        return jnp.concatenate([-matmul(self.factor, self.coefficients), self.factor], -1)
+        return xp.concatenate([-matmul(self.factor, self.coefficients), self.factor], -1)
 
     @property
     def log_peak(self) -> Array:
@@ -148,5 +148,5 @@ class Components(NamedTuple):
         logits = self.gates.logits(features(xt) if self.gate == "full" else xt)
         # Far from the data logits are huge, and only their differences keep any digits.
         logits -= logits.max(0, keepdims=True)
-        log_weights = logits - jnp.log(jnp.exp(logits).sum(0, keepdims=True))
+        log_weights = logits - xp.log(xp.exp(logits).sum(0, keepdims=True))
         return log_weights, apply_each(self.experts.coefficients, xt)

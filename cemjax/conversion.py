@@ -1,17 +1,16 @@
 """Between the symbols of Eq. 7.13 and 7.15, in the user's units, and whitened components."""
 
-from functools import partial
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cemjax import xp
 from cemjax.bells import Bells, proper, to_bells, to_quadratic
 from cemjax.components import Components, Experts, Gates
 from cemjax.linalg import (
     add_diagonal,
+    bordered,
     diagonal,
     gram,
     identity_like,
@@ -24,6 +23,7 @@ from cemjax.linalg import (
     matvec,
     sandwich,
 )
+from cemjax.trees import is_traced
 from cemjax.whitening import Scaling, Whitening
 
 
@@ -60,7 +60,6 @@ def log_volume(Sigma: Array) -> Array:
     return -log_determinant(inverse_cholesky(2 * np.pi * Sigma))
 
 
-@partial(jax.jit, static_argnames="inputs")
 def condition(joint: Joint, inputs: tuple[int, ...]) -> Parameters:
     """Eq. 7.13 to Eq. 7.15."""
     x = np.array(inputs)
@@ -69,7 +68,7 @@ def condition(joint: Joint, inputs: tuple[int, ...]) -> Parameters:
     Sxx, Sxy, Syy = S[:, x][..., x], S[:, x][..., y], S[:, y][..., y]
     Gamma = matmul(Sxy.mT, invert_definite(Sxx))
     return Parameters(
-        log_alpha=jnp.log(joint.weights) - log_volume(Sxx),
+        log_alpha=xp.log(joint.weights) - log_volume(Sxx),
         mu=joint.means[:, x],
         Sigma=Sxx,
         nu=joint.means[:, y] - matvec(Gamma, joint.means[:, x]),
@@ -78,25 +77,27 @@ def condition(joint: Joint, inputs: tuple[int, ...]) -> Parameters:
     )
 
 
-@jax.jit
 def join(theta: Parameters) -> Joint:
     """Eq. 7.15 to Eq. 7.13, taking the gates for the density of x."""
     Syx = matmul(theta.Gamma, theta.Sigma)
     Syy = theta.Omega + matmul(Syx, theta.Gamma.mT)
+    log_mass = theta.log_alpha + log_volume(theta.Sigma)
     return Joint(
-        jax.nn.softmax(theta.log_alpha + log_volume(theta.Sigma)),
-        jnp.concatenate([theta.mu, theta.nu + matvec(theta.Gamma, theta.mu)], -1),
-        jnp.block([[theta.Sigma, Syx.mT], [Syx, Syy]]),
+        xp.exp(log_mass - xp.logsumexp(log_mass)),
+        xp.concatenate([theta.mu, theta.nu + matvec(theta.Gamma, theta.mu)], -1),
+        xp.block([[theta.Sigma, Syx.mT], [Syx, Syy]]),
     )
 
 
 def _scaling(centre: Array, covariance: Array) -> Scaling:
-    origin = lax.reduce_precision(centre, exponent_bits=8, mantissa_bits=23)
-    return Scaling(origin, centre - origin, jnp.sqrt(diagonal(covariance)))
+    # The origin must survive a cast to float32. The offset takes what is left.
+    origin = 0 * centre if is_traced(centre) else centre.astype(np.float32).astype(centre.dtype)
+    return Scaling(origin, centre - origin, xp.sqrt(diagonal(covariance)))
 
 
-def _outer(a: Array, b: Array) -> Array:
-    return a[None, :, None] * b[None, None, :]
+def _outer(scale: Array) -> Array:
+    """(..., C) to (..., 1, C, C), which scales the covariances of all components."""
+    return scale[..., None, :, None] * scale[..., None, None, :]
 
 
 def _natural_whitening(theta: Parameters) -> Whitening:
@@ -106,12 +107,11 @@ def _natural_whitening(theta: Parameters) -> Whitening:
     centre = matvec(spread, matvec(precisions, theta.mu).mean(0))
     x = _scaling(centre, spread)
     y = _scaling((theta.nu + matvec(theta.Gamma, centre[None])).mean(0), theta.Omega.mean(0))
-    return Whitening(x, y, inverse_cholesky(spread / _outer(x.scale, x.scale)[0]))
+    return Whitening(x, y, inverse_cholesky(spread / _outer(x.scale)[0]))
 
 
-@jax.jit
 def internalize(theta: Parameters) -> tuple[Components, Whitening]:
-    whitening = _natural_whitening(lax.stop_gradient(theta))
+    whitening = _natural_whitening(lax.stop_gradient(theta) if is_traced(theta) else theta)
     x, y, rotation = whitening
     centre = (x.origin + x.offset)[None]
     forward = (rotation / x.scale[None])[None]
@@ -121,31 +121,32 @@ def internalize(theta: Parameters) -> tuple[Components, Whitening]:
     intercepts = theta.nu + matvec(theta.Gamma, centre) - (y.origin + y.offset)[None]
     slopes = matmul(theta.Gamma, invert_lower(forward))
     experts = Experts.from_factor(
-        jnp.concatenate([intercepts[..., None], slopes], -1) / y.scale[None, :, None],
-        inverse_cholesky(theta.Omega / _outer(y.scale, y.scale)),
+        xp.concatenate([intercepts[..., None], slopes], -1) / y.scale[None, :, None],
+        inverse_cholesky(theta.Omega / _outer(y.scale)),
     )
     return Components(experts, Gates.from_quadratic(to_quadratic(bells))), whitening
 
 
-@jax.jit
 def externalize(components: Components, whitening: Whitening) -> Parameters:
-    x, y, rotation = whitening
-    lift = jax.scipy.linalg.block_diag(jnp.ones((1, 1), rotation.dtype), rotation)
-    quadratic = sandwich(lift.T[None], proper(components.quadratic))
+    """The inverse of `internalize`, for any leading batch axes."""
+    x, y = (Scaling(*(leaf[..., None, :] for leaf in side)) for side in whitening[:2])
+    rotation = whitening.rotation[..., None, :, :]
     # Directions that the rotation ignores, such as constant columns, get unit spread.
     seen = gram(rotation)
     ridge = jitter(seen.dtype) ** 1.25 * (1 + diagonal(seen))
     ignored = identity_like(seen) - matmul(invert_definite(add_diagonal(seen, ridge)), seen)
-    bells = to_bells(quadratic.at[:, 1:, 1:].add(-gram(ignored)[None] / 2))
+    lift = bordered(rotation, 1)
+    quadratic = sandwich(lift.mT, proper(components.quadratic)) - bordered(gram(ignored), 0) / 2
+    bells = to_bells(quadratic)
 
-    centre = (x.origin + x.offset)[None]
-    regression = components.experts.coefficients * y.scale[None, :, None]
-    Gamma = matmul(regression[..., 1:], (rotation / x.scale[None])[None])
+    centre = x.origin + x.offset
+    regression = components.experts.coefficients * y.scale[..., None]
+    Gamma = matmul(regression[..., 1:], rotation / x.scale[..., None, :])
     return Parameters(
         log_alpha=bells.log_alpha,
-        mu=centre + bells.mu * x.scale[None],
-        Sigma=bells.Sigma * _outer(x.scale, x.scale),
-        nu=(y.origin + y.offset)[None] + regression[..., 0] - matvec(Gamma, centre),
+        mu=centre + bells.mu * x.scale,
+        Sigma=bells.Sigma * _outer(whitening.x.scale),
+        nu=y.origin + y.offset + regression[..., 0] - matvec(Gamma, centre),
         Gamma=Gamma,
-        Omega=gram(invert_lower(components.experts.factor).mT) * _outer(y.scale, y.scale),
+        Omega=gram(invert_lower(components.experts.factor).mT) * _outer(whitening.y.scale),
     )

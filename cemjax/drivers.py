@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 import numpy as np
 
-from cemjax import programs
+from cemjax import programs, stages
 from cemjax.components import n_features
 from cemjax.loop import Plan, State
-from cemjax.programs import Problem
 from cemjax.progress import Tick
 from cemjax.result import FitResult
+from cemjax.stages import Problem, Request
 from cemjax.statistics import Statistics
 from cemjax.status import RUNNING
+from cemjax.survey import Survey
 from cemjax.table import Table
 
 SECONDS_PER_RUN = 0.25
@@ -23,6 +24,17 @@ def work_per_row(plan: Plan, n_inputs: int, n_outputs: int) -> int:
     """Roughly the operations that one row costs in one pass."""
     per_component = 6 * n_features(n_inputs) + 4 * n_outputs * (1 + n_inputs + n_outputs) + 100
     return plan.n_components * per_component
+
+
+def begin_all(
+    plan: Plan, surveyed: Survey, request: Request, n_init: int
+) -> list[tuple[Problem, State]]:
+    """Set up every start, on the host."""
+    n_scores = 1 + plan.stops_early
+    return [
+        stages.on_host(stages.begin, plan, surveyed, request, np.int32(index), n_scores)
+        for index in range(n_init)
+    ]
 
 
 def run_on_device(
@@ -35,10 +47,10 @@ def run_on_device(
     while True:
         began = time.perf_counter()
         state = programs.advance(plan, table, problem, state, filled, np.int32(done + stretch))
-        status, n_passes = jax.device_get((state.status, state.n_passes))
+        status, n_passes = np.asarray(state.status), np.asarray(state.n_passes)
         tick(int(n_passes) - done)
         if status != RUNNING:
-            return programs.finish(plan, problem, state)
+            return stages.on_host(stages.finish, plan, problem, state)
         done = int(n_passes)
         # Processes that share a mesh must agree on the stretches, so they cannot use a clock.
         if jax.process_count() == 1 and time.perf_counter() - began < SECONDS_PER_RUN:
@@ -53,7 +65,7 @@ def run_on_host(
     tick: Tick,
 ) -> FitResult:
     """Update after each `sweep`, which yields the statistics of the data part by part."""
-    dtype = problem.tol.dtype
+    dtype, problem = problem.tol.dtype, jax.device_put(problem)
     while np.asarray(state.status) == RUNNING:
         total = None
         for part in sweep(state):
@@ -65,9 +77,9 @@ def run_on_host(
             statistics = structure.unflatten([leaf.astype(dtype) for leaf in total])
         state = programs.update(plan, problem, state, statistics)
         tick(1)
-    return programs.finish(plan, problem, state)
+    return stages.on_host(stages.finish, plan, problem, state)
 
 
 def best_of(results: Sequence[FitResult]) -> FitResult:
     """The first of the best starts. A failed one is chosen only if all failed."""
-    return max(results, key=lambda result: float(result._merit))
+    return jax.device_put(max(results, key=lambda result: float(result._merit)))

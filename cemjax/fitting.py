@@ -23,15 +23,16 @@ from cemjax.data import (
     require_valid,
     warn_of_strays,
 )
-from cemjax.drivers import best_of, run_on_device, run_on_host, work_per_row
+from cemjax.drivers import begin_all, best_of, run_on_device, run_on_host, work_per_row
 from cemjax.loop import Plan, State
 from cemjax.model import Model
 from cemjax.options import MAX_ITER, TOL, read_options
 from cemjax.priors import Prior
-from cemjax.programs import ROWS, Problem, Request
+from cemjax.programs import ROWS
 from cemjax.progress import Tick, progress_bar
 from cemjax.result import FitResult, warn_unless_converged
 from cemjax.sizes import bucket
+from cemjax.stages import Problem, Request
 from cemjax.statistics import Statistics
 from cemjax.status import Status
 from cemjax.survey import Extent, Survey
@@ -129,14 +130,21 @@ def initialize(
     data = read(x, y, weights)
     plan, request, _ = read_options(key, data, n_components, gate=gate, max_iter=0)
     require_rows(data)
-    origin = choose_origin(data)
-    if data.on_device:
-        table = pack_on_device([data])
-    else:
+    if not data.on_device:
         require_valid(data)
-        table = pack([data], origin, bucket(data.n_rows), 1)
-    problem, state = programs.begin(plan, table, request._replace(origin=origin), np.int32(0))
-    return programs.finish(plan, problem, state).labelled(data.flat, data.names).model
+    request = request._replace(origin=choose_origin(data))
+    table = (
+        pack_on_device([data]) if data.on_device else pack([data], request.origin, data.n_rows, 1)
+    )
+    if data.on_device or is_traced(request):
+        start = programs.begin(plan, table, request, np.int32(0))
+    else:
+        extent = chunks.extent_of(table)
+        [start] = begin_all(
+            plan, Survey(chunks.sample_of([table], extent.n_rows), extent), request, 1
+        )
+    experts, gates = start[1].trial
+    return Model(*jax.device_put((experts, gates, start[0].units.whitening)), data.flat, data.names)
 
 
 def read_validation(validation: Any, data: Data) -> list[Data]:
@@ -189,17 +197,14 @@ def _fit_on_device(
     table = pack(pieces, request.origin, n_devices * bucket(-(-n_rows // n_devices)), len(pieces))
     extent = chunks.extent_of(table)
     require_in_range(pieces[0], request.origin, extent.low, extent.high)
-    table = _place(plan, table)
     if under_trace(request):
-        return programs.solve(plan, table, request, n_init)
-
-    def from_start(index: int) -> tuple[FitResult, Problem]:
-        problem, state = programs.begin(plan, table, request, np.int32(index))
-        return run_on_device(plan, table, n_rows, problem, state, tick), problem
-
-    results, problems = zip(*map(from_start, range(n_init)))
-    _report_strays(pieces[0], request.origin, problems[0])
-    return best_of(results)
+        return programs.solve(plan, _place(plan, table), request, n_init)
+    starts = begin_all(
+        plan, Survey(chunks.sample_of([table], extent.n_rows), extent), request, n_init
+    )
+    _report_strays(pieces[0], request.origin, starts[0][0])
+    table = _place(plan, table)
+    return best_of([run_on_device(plan, table, n_rows, *start, tick) for start in starts])
 
 
 def _fit_in_threads(
@@ -220,10 +225,7 @@ def _fit_in_threads(
     extent = chunks.combine(extents)
     require_in_range(data, request.origin, extent.low, extent.high)
     surveyed = Survey(chunks.sample_of(tables, extent.n_rows), extent)
-    starts = [
-        programs.begin_from_survey(plan, surveyed, request, np.int32(index), len(pieces))
-        for index in range(n_init)
-    ]
+    starts = begin_all(plan, surveyed, request, n_init)
     units = starts[0][0].units
     _report_strays(data, request.origin, starts[0][0])
 

@@ -15,13 +15,14 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from cemjax import programs
+from cemjax import programs, stages
 from cemjax.components import n_features
 from cemjax.drivers import work_per_row
 from cemjax.loop import Plan, State
-from cemjax.programs import ROWS, Problem, Request
+from cemjax.programs import ROWS
 from cemjax.progress import Tick
 from cemjax.result import FitResult
+from cemjax.stages import Problem, Request
 from cemjax.status import RUNNING
 from cemjax.table import Table
 from cemjax.trees import take
@@ -85,7 +86,7 @@ def _begin(plan: Plan, lane: Lanes, index: Array) -> tuple[Problem, State]:
 
 
 def _finish(plan: Plan, problem: Problem, state: State) -> Outcome:
-    result = programs.finish(plan._replace(mesh=None), problem, state)
+    result = stages.finish(plan, problem, state)
     return Outcome(result, problem.units.low, problem.units.high, problem.has_strays)
 
 

@@ -1,17 +1,17 @@
 """Every matrix product and factorisation in the library.
 
-Products ask for full precision, because float32 otherwise means TF32 on a GPU and bfloat16 on a
-TPU. Factorisations are Gaussian elimination in plain `jax.numpy`: the matrices are small and
-many, and two batched LAPACK calls in one program can deadlock jaxlib 0.10.2 on a CPU.
+Factorisations are Gaussian elimination in array operations: the matrices are small and many,
+and two batched LAPACK calls in one program can deadlock jaxlib 0.10.2 on a CPU.
 """
 
-from functools import partial
-
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+from cemjax import xp
+
+matmul = xp.matmul
 
 
 def matvec(matrix: Array, vector: Array) -> Array:
@@ -31,12 +31,15 @@ def sandwich(outer: Array, inner: Array) -> Array:
 
 def identity_like(matrices: Array) -> Array:
     """Identities in the shape and dtype of (..., D, D) `matrices`."""
-    return jnp.broadcast_to(jnp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
+    space = matrices.__array_namespace__()
+    return space.broadcast_to(space.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
 
 
 def diagonal(matrices: Array) -> Array:
     """(..., D, D) to (..., D)."""
-    return jnp.linalg.diagonal(matrices)
+    size = matrices.shape[-1]  # a strided slice fuses with its neighbours, where a gather does not
+    flat = matrices.reshape(*matrices.shape[:-2], size * size)
+    return lax.slice_in_dim(flat, 0, None, size + 1, -1) if xp.on_device(flat) else flat[..., :: size + 1]
 
 
 def add_diagonal(matrices: Array, values: Array) -> Array:
@@ -44,31 +47,36 @@ def add_diagonal(matrices: Array, values: Array) -> Array:
     return matrices + identity_like(matrices) * values[..., None]
 
 
+def bordered(matrices: Array, corner: float) -> Array:
+    """(..., D, D) matrices with a first row and column added, zero but for the `corner`."""
+    padded = xp.pad(matrices, [(0, 0)] * (matrices.ndim - 2) + [(1, 0), (1, 0)])
+    first = np.arange(padded.shape[-1]).reshape((1,) * (padded.ndim - 2) + (-1,)) == 0
+    return add_diagonal(padded, (corner * first).astype(padded.dtype))
+
+
 def jitter(dtype: DTypeLike) -> float:
     """The relative ridge that keeps a rounded moment matrix definite: 1e-5 in float32."""
-    return float(jnp.finfo(dtype).eps) ** 0.72
+    return float(np.finfo(dtype).eps) ** 0.72
 
 
 def _eliminate(matrices: Array) -> tuple[Array, Array]:
     """The unit lower-triangular E that makes `E @ matrices` upper triangular, and the pivots."""
     size = matrices.shape[-1]
-    rows = jnp.arange(size).reshape((1,) * (matrices.ndim - 2) + (size, 1))
+    rows = np.arange(size).reshape((1,) * (matrices.ndim - 2) + (size, 1))
 
     def clear_column(k: Array, work: Array) -> Array:
-        row = lax.dynamic_slice_in_dim(work, k, 1, -2, allow_negative_indices=False)
-        column = lax.dynamic_slice_in_dim(work, k, 1, -1, allow_negative_indices=False)
-        pivot = lax.dynamic_slice_in_dim(row, k, 1, -1, allow_negative_indices=False)
-        return work - jnp.where(rows > k, column / pivot, 0) * row
+        row, column = xp.slab(work, k, -2), xp.slab(work, k, -1)
+        return work - xp.where(rows > k, column / xp.slab(row, k, -1), 0) * row
 
-    work = jnp.concatenate([matrices, identity_like(matrices)], axis=-1)
-    work = lax.fori_loop(0, size - 1, clear_column, work)
+    work = xp.concatenate([matrices, identity_like(matrices)], axis=-1)
+    work = xp.iterate(size - 1, clear_column, work)
     return work[..., size:], diagonal(work[..., :size])
 
 
 def inverse_cholesky(matrices: Array) -> Array:
     """The lower-triangular W with `W @ matrices @ W.mT = I`; not finite unless definite."""
     eliminator, pivots = _eliminate(matrices)
-    return eliminator * lax.rsqrt(pivots)[..., None]
+    return eliminator / xp.sqrt(pivots)[..., None]
 
 
 def invert_lower(matrices: Array) -> Array:
@@ -84,7 +92,7 @@ def invert_definite(matrices: Array) -> Array:
 
 def log_determinant(triangular: Array) -> Array:
     """Of (..., D, D) triangular matrices with positive diagonals."""
-    return jnp.log(diagonal(triangular)).sum(-1)
+    return xp.log(diagonal(triangular)).sum(-1)
 
 
 def triangularize(roots: Array) -> Array:

@@ -4,16 +4,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from cemjax import xp
 from cemjax.components import Components, GateKind
 from cemjax.methods.protocol import Method, Outcome
 from cemjax.methods.steps import score
 from cemjax.priors import Penalty
 from cemjax.statistics import Statistics
 from cemjax.status import RUNNING, Status
-from cemjax.trees import blend, select
+from cemjax.trees import blend, put, select
 
 WINDOW = 10
 """Convergence is judged over this many iterations, since a single one can gain next to nothing."""
@@ -63,12 +65,17 @@ class State(NamedTuple):
     trial: Components
     memory: Any
     current: Visit
-    best: Visit  # what the fit would return now
+    best: Visit | None  # by the held-out rows, if they are to stop the fit
     history: Array  # (max_iter + 1, 3): objective, log-likelihood, passes
     n_passes: Array
     n_rejections: Array
     status: Array
     annealing: Annealing | None
+
+    @property
+    def chosen(self) -> Visit:
+        """What the fit would return now."""
+        return self.best or self.current
 
     @property
     def beta(self) -> Array | float:
@@ -84,22 +91,22 @@ def start(
     dtype = components.gates.coefficients.dtype
     nowhere = Visit(
         trial,
-        objective=jnp.full((), -jnp.inf, dtype),
-        log_likelihood=jnp.full(n_scores, -jnp.inf, dtype),
-        weight=jnp.zeros((), dtype),
-        counts=jnp.zeros(plan.n_components, dtype),
-        n_iter=jnp.int32(-1),
+        objective=np.full((), -np.inf, dtype),
+        log_likelihood=np.full(n_scores, -np.inf, dtype),
+        weight=np.zeros((), dtype),
+        counts=np.zeros(plan.n_components, dtype),
+        n_iter=np.int32(-1),
     )
     return State(
         trial,
         memory,
         current=nowhere,
-        best=nowhere,
-        history=jnp.zeros((plan.max_iter + 1, 3), dtype),
-        n_passes=jnp.int32(0),
-        n_rejections=jnp.int32(0),
-        status=jnp.int32(RUNNING),
-        annealing=Annealing(trial, beta.astype(dtype), jnp.int32(0)) if plan.anneals else None,
+        best=nowhere if plan.stops_early else None,
+        history=xp.zeros_like(trial.gates.coefficients, shape=(plan.max_iter + 1, 3)),
+        n_passes=np.int32(0),
+        n_rejections=np.int32(0),
+        status=np.int32(RUNNING),
+        annealing=Annealing(trial, beta.astype(dtype), np.int32(0)) if plan.anneals else None,
     )
 
 
@@ -141,9 +148,8 @@ def update(
         statistics.counts,
         last.n_iter + completed.astype(jnp.int32),
     )
-    improved = completed
-    if plan.stops_early:
-        improved &= ~(visit.log_likelihood[1] < state.best.log_likelihood[1])
+    if (best := state.best) is not None:
+        best = select(completed & ~(visit.log_likelihood[1] < best.log_likelihood[1]), visit, best)
     n_passes = state.n_passes + 1
     entry = jnp.stack([visit.objective, visit.log_likelihood[0], n_passes.astype(objective.dtype)])
     # Until an iteration completes, its slot in the history is scratch space.
@@ -151,8 +157,8 @@ def update(
         trial=select(penalty.active, trial, state.trial),
         memory=memory,
         current=select(accepted, visit, last),
-        best=select(improved, visit, state.best),
-        history=state.history.at[last.n_iter + 1].set(entry, mode="drop"),
+        best=best,
+        history=put(state.history, last.n_iter + 1, entry),
         n_passes=n_passes,
         n_rejections=jnp.where(accepted, 0, state.n_rejections + 1),
     )
@@ -163,12 +169,12 @@ def update(
 def _status(plan: Plan, state: State, completed: Array, tol: Array) -> Array:
     n_iter = state.current.n_iter
     size = min(WINDOW, plan.max_iter) + 1
-    recent = lax.dynamic_slice_in_dim(state.history[:, 0], jnp.maximum(n_iter + 1 - size, 0), size)
+    recent = lax.dynamic_slice_in_dim(state.history, n_iter + 1 - size, size)[:, 0]
     settled = completed & (n_iter >= WINDOW) & (recent.max() - recent.min() < WINDOW * tol)
     endings = {
         Status.NUMERICAL_FAILURE: (n_iter < 0) | (state.n_rejections >= MAX_REJECTIONS),
         Status.CONVERGED: settled,
-        Status.STOPPED_EARLY: n_iter - state.best.n_iter >= PATIENCE,
+        Status.STOPPED_EARLY: n_iter - state.chosen.n_iter >= PATIENCE,
         Status.MAX_ITER: n_iter >= plan.max_iter,
     }
     status = jnp.int32(RUNNING)
@@ -182,7 +188,7 @@ def _cool(plan: Plan, state: State, annealing: Annealing, penalty: Penalty) -> S
     done = (state.current.n_iter >= ITERATIONS_PER_TEMPERATURE) | (state.status != RUNNING)
     # Heat makes components identical; a trace of the start lets them part again.
     components = blend(state.current.components, annealing.origin, 0.1)
-    fresh = start(plan, components, penalty, len(state.best.log_likelihood), annealing.first_beta)
+    fresh = start(plan, components, penalty, len(state.current.log_likelihood), annealing.first_beta)
     fresh = fresh._replace(
         n_passes=state.n_passes, annealing=annealing._replace(stage=annealing.stage + 1)
     )

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from cemjax.components import Components, Experts, GateKind, Gates
 from cemjax.conversion import Joint, Parameters, condition, externalize, internalize
-from cemjax.trees import in_float64, is_traced
+from cemjax.trees import cast, in_float64, is_traced
 from cemjax.whitening import Whitening
 
 
@@ -78,9 +78,7 @@ class Model:
         theta = Parameters(*map(_as_array, theta))
         _check_shapes(theta._asdict(), "m mx mxx my myx myy")
         dtype = _working_dtype(theta)
-        components, whitening = jax.tree.map(
-            lambda leaf: leaf.astype(dtype), in_float64(internalize, theta)
-        )
+        components, whitening = cast(in_float64(internalize, theta), dtype)
         leaves = jax.tree.leaves((components, whitening))
         if not is_traced(leaves) and not all(np.isfinite(leaf).all() for leaf in leaves):
             raise ValueError("theta must be finite, with Sigma and Omega positive definite.")
@@ -114,7 +112,7 @@ class Model:
             raise ValueError(
                 "weights must be positive, means finite and covariances positive definite."
             ) from error
-        return jax.tree.map(lambda leaf: leaf.astype(_working_dtype(joint)), model)
+        return cast(model, _working_dtype(joint))
 
     def parameters(self) -> Parameters:
         """The symbols of Eq. 7.15 in the user's units; NumPy float64 unless traced.
@@ -122,10 +120,7 @@ class Model:
         Gates that are not bells are all narrowed by one factor, which changes no density. A batch
         of models gives a batch of parameters.
         """
-        export = externalize
-        for _ in self.batch_shape:
-            export = jax.vmap(export)  # type: ignore[assignment]
-        return in_float64(export, self.components, self.whitening)
+        return in_float64(externalize, self.components, self.whitening)
 
     @property
     def components(self) -> Components:

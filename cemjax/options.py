@@ -14,9 +14,10 @@ from cemjax.loop import Plan
 from cemjax.methods import choose_method
 from cemjax.model import Flat, Model
 from cemjax.priors import Prior, encode
-from cemjax.programs import ROWS, Request
+from cemjax.programs import ROWS
 from cemjax.sizes import check_limits
-from cemjax.trees import is_traced
+from cemjax.stages import Request
+from cemjax.trees import cast, is_traced
 
 MAX_ITER = 1000
 TOL = 1e-5
@@ -75,9 +76,7 @@ def _start(init: Any, data: Data, n_components: int) -> Model:
         )
     require_alike("data to go with init", data, init.n_inputs, init.n_outputs, init.names)
     init = Model(init.experts, init.gates, init.whitening, Flat())
-    if is_traced(init):
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, data.dtype), init)
-    return jax.tree.map(lambda leaf: np.asarray(leaf, data.dtype), init)
+    return cast(init if is_traced(init) else jax.device_get(init), data.dtype)
 
 
 def read_prior(prior: Any, dtype: np.dtype) -> Any:

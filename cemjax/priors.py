@@ -1,14 +1,14 @@
 """The priors of the MAP fit, in whitened units, and how their defaults follow the data."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from cemjax import xp
 from cemjax.components import Components, Experts, Gates
-from cemjax.noise import linear_variance, rounding_variance
+from cemjax.pilot import linear_variance, rounding_variance
 from cemjax.table import Table
 
 
@@ -57,31 +57,31 @@ class Penalty(NamedTuple):
     def deviations(self, values: Array) -> tuple[Array, Array]:
         """(M, ...) values less their mean over the active components, and that mean."""
         active = self.active.reshape((-1,) + (1,) * (values.ndim - 1))
-        mean = jnp.where(active, values, 0).sum(0, keepdims=True) / active.sum(dtype=values.dtype)
-        return jnp.where(active, values - mean, 0), mean
+        mean = xp.where(active, values, 0).sum(0, keepdims=True) / active.sum(dtype=values.dtype)
+        return xp.where(active, values - mean, 0), mean
 
     def gate_precisions(self, n_inputs: int, n_features: int) -> Array:
         """(1, K), for the packed coefficients: one off the diagonal is two entries of A."""
         i, j = (index[None, :n_features] for index in np.triu_indices(n_inputs + 1))
         constant, linear, quadratic = self.gate
-        halved = jnp.where(i == j, quadratic, quadratic / 2)
-        return jnp.where(j == 0, constant, jnp.where(i == 0, linear, halved))
+        halved = xp.where(i == j, quadratic, quadratic / 2)
+        return xp.where(j == 0, constant, xp.where(i == 0, linear, halved))
 
     def of_gates(self, gates: Gates, n_inputs: int) -> Array:
         spread, _ = self.deviations(gates.coefficients)
-        return -0.5 * (self.gate_precisions(n_inputs, spread.shape[-1]) * jnp.square(spread)).sum()
+        return -0.5 * (self.gate_precisions(n_inputs, spread.shape[-1]) * xp.square(spread)).sum()
 
     def of_experts(self, experts: Experts) -> Array:
         slopes = experts.coefficients[..., 1:]
         spread, _ = self.deviations(slopes)
-        ridge = self.slope * jnp.square(slopes) + self.slope_spread * jnp.square(spread)
+        ridge = self.slope * xp.square(slopes) + self.slope_spread * xp.square(spread)
         # Pooled pseudo-rows score each output's own residual, so that the pool stays in scale.
         relative, _ = self.deviations(experts.sharpness)
-        pooled = self.noise_pooling * (1 - jnp.exp(2 * relative)) / 2
+        pooled = self.noise_pooling * (1 - xp.exp(2 * relative)) / 2
         fixed = (1 - self.noise_pooling) * experts.sharpness
-        fixed -= 0.5 * (jnp.square(experts.factor) * self.noise_variance[None, None]).sum(-1)
+        fixed -= 0.5 * (xp.square(experts.factor) * self.noise_variance[None, None]).sum(-1)
         each = self.noise_count * (pooled + fixed) - 0.5 * ridge.sum(-1)
-        return jnp.where(self.active[:, None], each, 0).sum()
+        return xp.where(self.active[:, None], each, 0).sum()
 
     def log_prior(self, components: Components) -> Array:
         """Up to a constant."""
@@ -89,13 +89,12 @@ class Penalty(NamedTuple):
         return self.of_experts(experts) + self.of_gates(gates, components.n_inputs)
 
     def floored(self, experts: Experts) -> Experts:
-        return experts._replace(sharpness=jnp.minimum(experts.sharpness, self.max_sharpness[None]))
+        return experts._replace(sharpness=xp.minimum(experts.sharpness, self.max_sharpness[None]))
 
 
 def encode(prior: Prior | None) -> ArrayLike:
     """`prior` as one (..., 7) array, -inf standing for a default, so that all share one program."""
     fields = [-np.inf if field is None else field for field in prior or Prior()]
-    xp = jnp if any(isinstance(field, Array) for field in fields) else np
     return xp.stack(xp.broadcast_arrays(*map(xp.asarray, fields)), -1)
 
 
@@ -104,24 +103,24 @@ def settle(encoded: Array, sample: Table, active: Array) -> Penalty:
     dtype = sample.values.dtype
     asked = Prior(*encoded.astype(dtype))
 
-    def given(field: ArrayLike | None, default: ArrayLike) -> Array:
-        return jnp.where(jnp.asarray(field) < 0, default, jnp.asarray(field)).astype(dtype)
+    def given(field: Any, default: ArrayLike) -> Array:
+        return xp.where(field < 0, default, field).astype(dtype)
 
     size = sample.n_inputs + 1
     crowding = active.sum(dtype=dtype) * size / sample.sum()  # slopes to fit, for each row
     linear = given(asked.gate_linear, 0.1 + 10 * crowding)
     quadratic = given(asked.gate_quadratic, 4 + 100 * size * crowding)
     slope = given(asked.slope, 0.1)
-    unpooled = linear_variance(sample) * jnp.minimum(crowding, 1) ** 2
-    numerical_floor = float(jnp.finfo(dtype).eps) ** 1.5
-    floor = jnp.maximum(given(asked.noise_floor, rounding_variance(sample)), numerical_floor)
+    unpooled = linear_variance(sample) * xp.minimum(crowding, 1) ** 2
+    numerical_floor = float(np.finfo(dtype).eps) ** 1.5
+    floor = xp.maximum(given(asked.noise_floor, rounding_variance(sample)), numerical_floor)
     return Penalty(
         active=active,
-        gate=jnp.stack([jnp.minimum(linear, 0.01), linear, quadratic]),
+        gate=xp.stack([xp.minimum(linear, 0.01), linear, quadratic]),
         slope=slope,
         slope_spread=given(asked.slope_spread, slope * (10 + 1000 * crowding)),
         noise_count=given(asked.noise_count, 1),
         noise_variance=given(asked.noise_variance, unpooled),
-        noise_pooling=(jnp.asarray(asked.noise_variance) < 0).astype(dtype),
-        max_sharpness=-0.5 * jnp.log(floor),
+        noise_pooling=(xp.asarray(asked.noise_variance) < 0).astype(dtype),
+        max_sharpness=-0.5 * xp.log(floor),
     )

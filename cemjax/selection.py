@@ -23,10 +23,10 @@ from cemjax.lanes import Lanes, Outcome
 from cemjax.loop import Plan
 from cemjax.model import Model
 from cemjax.options import count, key_data, read_options
-from cemjax.programs import Request
 from cemjax.progress import Tick, progress_bar
 from cemjax.result import FitResult, warn_unless_converged
 from cemjax.sizes import bucket
+from cemjax.stages import Request
 from cemjax.status import Status
 from cemjax.trees import take
 

@@ -20,7 +20,7 @@ from cemjax.data import (
     require_valid,
     warn_of_strays,
 )
-from cemjax.drivers import best_of, run_on_host
+from cemjax.drivers import begin_all, best_of, run_on_host
 from cemjax.fitting import read_validation
 from cemjax.loop import State
 from cemjax.options import read_options
@@ -72,10 +72,7 @@ def fit_stream(
     extent = chunks.combine(source.map(lambda table, _: chunks.extent_of(table)))
     require_in_range(first, origin, extent.low, extent.high)
     surveyed = Survey(chunks.sample_of(source.map(lambda table, _: table), extent.n_rows), extent)
-    starts = [
-        programs.begin_from_survey(plan, surveyed, request, np.int32(index), source.n_scores)
-        for index in range(n_init)
-    ]
+    starts = begin_all(plan, surveyed, request, n_init)
     units = starts[0][0].units
     if np.asarray(starts[0][0].has_strays):
         strays = [row for piece in source.pieces() for row in find_strays(piece, origin, units)]

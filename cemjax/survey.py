@@ -1,5 +1,6 @@
 """A bounded summary of the data, from which whitening, priors and starts are worked out."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -26,6 +27,11 @@ class Survey(NamedTuple):
     extent: Extent
 
 
+@functools.cache
+def _scrambled() -> np.ndarray:
+    return np.random.default_rng(0).integers(2**31, size=SAMPLE_SIZE, dtype=np.int32)
+
+
 def sample_ranks(n_rows: Any) -> Any:
     """The increasing ranks of `SAMPLE_SIZE` rows among `n_rows`; some may lie past the end.
 
@@ -33,10 +39,9 @@ def sample_ranks(n_rows: Any) -> Any:
     periodic data are sampled fairly. Integer arithmetic makes host and device agree.
     """
     index = np.arange(SAMPLE_SIZE, dtype=np.int32)
-    scrambled = np.random.default_rng(0).integers(2**31, size=SAMPLE_SIZE, dtype=np.int32)
     n_rows = n_rows + (n_rows < SAMPLE_SIZE) * (SAMPLE_SIZE - n_rows)
     stride, rest = n_rows // SAMPLE_SIZE, n_rows % SAMPLE_SIZE
-    return index * stride + index * rest // SAMPLE_SIZE + scrambled % stride
+    return index * stride + index * rest // SAMPLE_SIZE + _scrambled() % stride
 
 
 def survey(table: Table) -> Survey:

@@ -4,8 +4,10 @@ import dataclasses
 from typing import Self
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+from cemjax import xp
 
 
 @jax.tree_util.register_dataclass
@@ -49,19 +51,19 @@ class Table:
     def before(self, local: Array) -> Array:
         """The sum of a scalar over the devices that hold earlier rows."""
         if self.axis is None:
-            return jnp.zeros_like(local)
-        devices, own = jnp.arange(lax.axis_size(self.axis)), lax.axis_index(self.axis)
-        return self.across(jnp.where(devices > own, local, 0))[own]
+            return 0 * local
+        devices, own = np.arange(lax.axis_size(self.axis)), lax.axis_index(self.axis)
+        return self.across(xp.where(devices > own, local, 0))[own]
 
     def sum(self, per_row: Array | float = 1.0) -> Array:
         """The weighted sum of (..., N) over the training rows."""
-        counts = self.counts.reshape((1,) * (jnp.ndim(per_row) - 1) + (-1,))
+        counts = self.counts.reshape((1,) * (np.ndim(per_row) - 1) + (-1,))
         return self.across((counts * per_row).sum(-1))
 
     def max(self, per_row: Array, where: Array | bool = True) -> Array:
         """The largest of (..., N) among the training rows that `where` keeps."""
         present = (self.counts > 0).reshape((1,) * (per_row.ndim - 1) + (-1,))
-        local = jnp.where(present & where, per_row, -jnp.inf).max(-1)
+        local = xp.where(present & where, per_row, -np.inf).max(-1)
         return local if self.axis is None else lax.pmax(local, self.axis)
 
     def min(self, per_row: Array, where: Array | bool = True) -> Array:
@@ -72,9 +74,9 @@ class Table:
 
         The draws do not depend on padding or sharding, and a weight acts as repetition does.
         """
-        running = jnp.cumsum(odds)
+        running = xp.cumsum(odds)
         target = uniform * self.across(running[-1]) - self.before(running[-1])
         # Rounding can make a running sum rise at a row of no odds, which must not be drawn.
         reached = (running[None] >= target[:, None]) & (odds > 0)[None]
         mine = (target > 0) & (target <= running[-1])
-        return self.across(jnp.where(mine[None], values[:, reached.argmax(-1)], 0))
+        return self.across(xp.where(mine[None], values[:, reached.argmax(-1)], 0))

@@ -6,7 +6,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from cemjax import xp
 
 T = TypeVar("T")
 
@@ -41,13 +44,19 @@ def take(tree: T, index: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def in_float64(function: Callable[..., T], *arguments: Any) -> T:
-    """Call `function` in float64, whatever JAX's setting, and return NumPy arrays.
+def put(array: Array, index: Array, entry: Array) -> Array:
+    """`array.at[index].set(entry)` for an index known to be in range, without the checks."""
+    return lax.dynamic_update_index_in_dim(array, entry, index, 0, allow_negative_indices=False)
 
-    Traced arguments cannot change their precision, so they are passed as they are.
-    """
+
+def cast(tree: T, dtype: DTypeLike) -> T:
+    """Every floating leaf in `dtype`."""
+    return jax.tree.map(lambda a: xp.asarray(a, dtype if a.dtype.kind == "f" else a.dtype), tree)
+
+
+def in_float64(function: Callable[..., T], *arguments: Any) -> T:
+    """Call `function` on the host in float64. Traced arguments stay in their own precision."""
     if is_traced(arguments):
         return function(*jax.tree.map(jnp.asarray, arguments))
-    with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        wide = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), arguments)
-        return jax.device_get(function(*wide))
+    with np.errstate(all="ignore"):
+        return function(*jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), arguments))

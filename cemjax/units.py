@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from cemjax import xp
 from cemjax.linalg import (
     add_diagonal,
     diagonal,
@@ -42,7 +42,7 @@ class Units(NamedTuple):
         kept = _between(table.values, self.low, self.high).all(0) & (table.weights > 0).any(0)
         whitened = self.whitening.rows(table.values)
         return table.with_rows(
-            jnp.where(kept[None], whitened, 0), jnp.where(kept[None], self.gain * table.weights, 0)
+            xp.where(kept[None], whitened, 0), xp.where(kept[None], self.gain * table.weights, 0)
         )
 
 
@@ -53,9 +53,9 @@ def _between(values: Array, low: Array, high: Array) -> Array:
 def _middle(sample: Table) -> Array:
     """For each column, the median of a few rows: a value in the data, and never a stray."""
     levels = ((np.arange(15) + 0.5) / 15).astype(sample.values.dtype)
-    few = sample.draw(sample.values, sample.counts, jnp.asarray(levels))
+    few = sample.draw(sample.values, sample.counts, levels)
     rank = (few[:, None, :] <= few[:, :, None]).sum(-1)
-    return jnp.where(2 * rank > len(levels), few, jnp.inf).min(-1)
+    return xp.where(2 * rank > len(levels), few, np.inf).min(-1)
 
 
 def _reach(sample: Table, distance: Array) -> Array:
@@ -65,37 +65,39 @@ def _reach(sample: Table, distance: Array) -> Array:
     only if they are too few to be a mode of their own.
     """
     moved = distance > 0
-    typical = jnp.exp(sample.sum(jnp.log(jnp.where(moved, distance, 1))) / sample.sum(moved))
+    typical = xp.exp(sample.sum(xp.log(xp.where(moved, distance, 1))) / sample.sum(moved))
 
     def extend(_: Array, reach: Array) -> Array:
-        return jnp.maximum(reach, GAP * sample.max(distance, distance <= reach[:, None]))
+        return xp.maximum(reach, GAP * sample.max(distance, distance <= reach[:, None]))
 
-    reach = lax.fori_loop(0, 6, extend, 4 * GAP * typical)
+    reach = xp.iterate(6, extend, 4 * GAP * typical)
     # Leaving out a row for its x loses only coverage; for its y, it would bias p(y | x).
     total = sample.sum()
-    is_input = jnp.arange(len(distance)) < sample.n_inputs
-    few = jnp.minimum(total / 10, jnp.where(is_input, jnp.maximum(10, total / 50), 10))
-    return jnp.where((sample.sum(distance > reach[:, None]) <= few) & (reach > 0), reach, jnp.inf)
+    is_input = np.arange(len(distance)) < sample.n_inputs
+    few = xp.minimum(total / 10, xp.where(is_input, xp.maximum(10, total / 50), 10))
+    return xp.where((sample.sum(distance > reach[:, None]) <= few) & (reach > 0), reach, np.inf)
 
 
 def _scaling(sample: Table, extent: Extent, origin: Array, middle: Array) -> tuple[Scaling, Array]:
     """Centres and scales for the columns of a sample without strays, and which ones vary."""
     low, high = sample.min(sample.values), sample.max(sample.values)
     two_valued = sample.max(sample.values, sample.values < high[:, None]) <= low
-    resolution = 4 * jnp.finfo(middle.dtype).eps * abs(middle) + 2.0**-44 * abs(origin + middle)
+    resolution = 4 * float(np.finfo(middle.dtype).eps) * abs(middle) + 2.0**-44 * abs(
+        origin + middle
+    )
     half_range = high / 2 - low / 2
-    half_range = jnp.where(half_range > resolution, half_range, extent.high / 2 - extent.low / 2)
+    half_range = xp.where(half_range > resolution, half_range, extent.high / 2 - extent.low / 2)
     varies = half_range > resolution
-    size = jnp.where(origin + middle == 0, 1, abs(origin + middle))
-    half_range = jnp.where(varies, half_range, size)
+    size = xp.where(origin + middle == 0, 1, abs(origin + middle))
+    half_range = xp.where(varies, half_range, size)
 
     # Dividing first keeps the squares of 1e20 and 1e-20 in range.
-    unit = jnp.where(sample.counts[None] > 0, sample.values - middle[:, None], 0)
+    unit = xp.where(sample.counts[None] > 0, sample.values - middle[:, None], 0)
     unit /= half_range[:, None]
     mean = sample.sum(unit) / sample.sum()
-    deviation = jnp.sqrt(sample.sum(jnp.square(unit - mean[:, None])) / sample.sum())
+    deviation = xp.sqrt(sample.sum(xp.square(unit - mean[:, None])) / sample.sum())
     # The deviation of a rare indicator would put its few ones far out.
-    scale = half_range * jnp.where(two_valued | ~varies, 1, deviation)
+    scale = half_range * xp.where(two_valued | ~varies, 1, deviation)
     return Scaling(origin, middle + mean * half_range, scale), varies
 
 
@@ -106,10 +108,10 @@ def _rotation(sample: Table, x: Array, varies: Array) -> tuple[Array, Array]:
     Directions with less spread than that are then projected out.
     """
     total = sample.sum()
-    start = jnp.diag(varies.astype(x.dtype))
+    start = xp.diag(varies.astype(x.dtype))
     # Columns scaled by their range are topped up to unit variance, and so never stretched.
-    top_up = start * jnp.maximum(1 - sample.sum(jnp.square(x)) / total, 0)[None]
-    top_up = jnp.where(top_up > 1e-3, top_up, 0)
+    top_up = start * xp.maximum(1 - sample.sum(xp.square(x)) / total, 0)[None]
+    top_up = xp.where(top_up > 1e-3, top_up, 0)
 
     def covariance(rotation: Array) -> Array:
         z = matmul(rotation, x)
@@ -119,12 +121,12 @@ def _rotation(sample: Table, x: Array, varies: Array) -> tuple[Array, Array]:
     def decorrelate(step: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         rotation, _ = carry
         spread = covariance(rotation)
-        whiten = inverse_cholesky(add_diagonal(spread, jnp.full(1, 1e-3, x.dtype)))
-        return matmul(jnp.where(step < 2, whiten, spread), rotation), rotation
+        whiten = inverse_cholesky(add_diagonal(spread, np.full(1, 1e-3, x.dtype)))
+        return matmul(xp.where(step < 2, whiten, spread), rotation), rotation
 
-    rotation, triangular = lax.fori_loop(0, 3, decorrelate, (start, start))
-    stretch = jnp.where(varies, diagonal(triangular), 1)
-    return rotation, log_determinant(jnp.diag(stretch))
+    rotation, triangular = xp.iterate(3, decorrelate, (start, start))
+    stretch = xp.where(varies, diagonal(triangular), 1)
+    return rotation, log_determinant(xp.diag(stretch))
 
 
 def choose_units(survey: Survey, origin: Array) -> tuple[Units, Table]:
@@ -134,14 +136,14 @@ def choose_units(survey: Survey, origin: Array) -> tuple[Units, Table]:
     """
     drawn, extent = survey
     drawn = drawn.with_rows(drawn.values, drawn.weights * (extent.weight / drawn.sum()))
-    gain = jnp.maximum(1, extent.n_rows.astype(origin.dtype) / extent.weight)
+    gain = xp.maximum(1, extent.n_rows.astype(origin.dtype) / extent.weight)
     sample = drawn.with_rows(drawn.values, drawn.weights * gain)
     middle = _middle(sample)
     reach = _reach(sample, abs(sample.values - middle[:, None]))
     low, high = middle - reach, middle + reach
     ordinary = _between(sample.values, low, high).all(0, keepdims=True)
     sample = sample.with_rows(
-        jnp.where(ordinary, sample.values, 0), jnp.where(ordinary, sample.weights, 0)
+        xp.where(ordinary, sample.values, 0), xp.where(ordinary, sample.weights, 0)
     )
     scaling, varies = _scaling(sample, extent, origin, middle)
     split = sample.n_inputs

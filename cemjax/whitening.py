@@ -5,16 +5,17 @@ Inside the library rows lie along the last axis: a block of B inputs is (Dx, B).
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from cemjax import xp
 from cemjax.linalg import matmul
 
 
 def _within_reach(values: Array) -> Array:
     """Clip to where squares times a precision stay finite: 4e9 deviations in float32."""
-    reach = float(jnp.finfo(values.dtype).max) ** 0.25
-    return jnp.clip(values, -reach, reach)
+    reach = float(np.finfo(values.dtype).max) ** 0.25
+    return xp.clip(values, -reach, reach)
 
 
 class Scaling(NamedTuple):
@@ -35,7 +36,7 @@ class Scaling(NamedTuple):
     @property
     def log_jacobian(self) -> Array:
         """What a log density in standard units gains in the user's."""
-        return -jnp.log(self.scale).sum(-1)
+        return -xp.log(self.scale).sum(-1)
 
 
 class Whitening(NamedTuple):
@@ -51,5 +52,5 @@ class Whitening(NamedTuple):
 
     def rows(self, centred: Array) -> Array:
         """(Dx + Dy, B) centred rows [x; y] to whitened ones."""
-        x, y = jnp.split(centred, [len(self.rotation)])
-        return jnp.concatenate([self.inputs(x), self.y.standardize(y)])
+        x, y = xp.split(centred, [len(self.rotation)])
+        return xp.concatenate([self.inputs(x), self.y.standardize(y)])

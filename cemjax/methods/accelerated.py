@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from cemjax import xp
 from cemjax.components import Components
 from cemjax.linalg import matmul
 from cemjax.methods.protocol import Method, Outcome
 from cemjax.methods.steps import preconditioner
 from cemjax.priors import Penalty
-from cemjax.trees import blend
+from cemjax.trees import blend, put
 
 N_PAIRS = 10
 
@@ -33,11 +35,11 @@ class Memory(NamedTuple):
 def _remember(memory: Memory, point: Array, gradient: Array) -> tuple[Memory, Array]:
     """Put the newest pair in place of the oldest; it is blank if its curvature is not positive."""
     step, fall = point - memory.point, memory.gradient - gradient
-    curvature = (step * fall).sum()
+    curvature = matmul(step, fall)
     usable = curvature > 1e-12
     curvature = jnp.where(usable, curvature, 0)
-    steps = memory.steps.at[memory.slot].set(jnp.where(usable, step, 0))
-    falls = memory.falls.at[memory.slot].set(jnp.where(usable, fall, 0))
+    steps = put(memory.steps, memory.slot, jnp.where(usable, step, 0))
+    falls = put(memory.falls, memory.slot, jnp.where(usable, fall, 0))
 
     # A triangular inverse loses its oldest row and gains a column, so none is ever solved for.
     newest = jnp.arange(N_PAIRS) == memory.slot
@@ -45,17 +47,17 @@ def _remember(memory: Memory, point: Array, gradient: Array) -> tuple[Memory, Ar
     column = jnp.where(newest, 1, -matmul(inverse, matmul(steps, fall)))
     inverse = jnp.where(newest[None] & usable, column[:, None] / curvature, inverse)
     curvatures = jnp.where(newest, curvature, memory.curvatures)
-    slot = (memory.slot + 1) % N_PAIRS
+    slot = jnp.where(newest[-1], 0, memory.slot + 1)
     return Memory(point, gradient, steps, falls, curvatures, inverse, slot), fall
 
 
 @dataclasses.dataclass(frozen=True)
 class Accelerated(Method):
     def start(self, components: Components, penalty: Penalty) -> tuple[Components, Memory]:
-        point, _ = ravel_pytree(components)
-        pairs = jnp.zeros((N_PAIRS, len(point)), point.dtype)
-        square = jnp.zeros((N_PAIRS, N_PAIRS), point.dtype)
-        return components, Memory(point, 0 * point, pairs, pairs, square[0], square, jnp.int32(0))
+        point = xp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(components)])
+        pairs = xp.zeros_like(point, shape=(N_PAIRS, len(point)))
+        square = xp.zeros_like(point, shape=(N_PAIRS, N_PAIRS))
+        return components, Memory(point, pairs[0], pairs, pairs, square[0], square, np.int32(0))
 
     def advance(self, memory: Memory, outcome: Outcome) -> tuple[Components, Memory]:
         trial, (experts, gates), penalty = outcome.trial, outcome.gradient, outcome.penalty
@@ -79,7 +81,7 @@ class Accelerated(Method):
             jnp.stack([gradient - matmul(alpha, memory.falls), fall])
         )
         curvature = memory.curvatures[slot]
-        inner *= jnp.where(curvature > 0, jnp.minimum(curvature / (fall * unit).sum(), 100), 1)
+        inner *= jnp.where(curvature > 0, jnp.minimum(curvature / matmul(fall, unit), 100), 1)
         beta = matmul(memory.curvatures * alpha - matmul(memory.falls, inner), memory.inverse)
         direction = free(unravel(inner + matmul(beta, memory.steps)))
         return jax.tree.map(jnp.add, trial, direction), memory
@@ -88,6 +90,6 @@ class Accelerated(Method):
         self, memory: Memory, outcome: Outcome, current: Components, shortfall: Array
     ) -> tuple[Components, Memory]:
         # The top of the parabola through both objectives and the slope at `current`.
-        slope = ((ravel_pytree(outcome.trial)[0] - memory.point) * memory.gradient).sum()
+        slope = matmul(ravel_pytree(outcome.trial)[0] - memory.point, memory.gradient)
         fraction = jnp.clip(jnp.nan_to_num(slope / (2 * (slope + shortfall))), 0.1, 0.5)
         return blend(current, outcome.trial, fraction), memory

@@ -4,8 +4,10 @@ import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from cemjax import xp
 from cemjax.components import Components, Gates
 from cemjax.linalg import inverse_cholesky
 from cemjax.methods.protocol import Method, Outcome
@@ -56,8 +58,8 @@ class Memory(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Alternating(Method):
     def start(self, components: Components, penalty: Penalty) -> tuple[Components, Memory]:
-        zero = Gates(jnp.zeros_like(components.gates.coefficients))
-        return components, Memory(jnp.asarray(True), GateStep(zero, zero))
+        zero = Gates(xp.zeros_like(components.gates.coefficients))
+        return components, Memory(np.True_, GateStep(zero, zero))
 
     def probe(self, memory: Memory, trial: Components) -> Probe:
         def overshoot(terms: Terms) -> Array:

@@ -6,8 +6,9 @@ If each gate is a_m N(x; mu, Sigma), then h is the joint posterior too, so the s
 import dataclasses
 
 import jax.numpy as jnp
-from jax import Array, nn
+from jax import Array
 
+from cemjax import xp
 from cemjax.bells import Bells, proper, to_bells, to_quadratic
 from cemjax.components import Components, GateKind, Gates, symmetric
 from cemjax.conversion import log_volume
@@ -29,10 +30,11 @@ class JointEM(Method):
     models_inputs = True
 
     def start(self, components: Components, penalty: Penalty) -> tuple[Components, None]:
-        quadratic = proper(components.quadratic)
-        bells = to_bells(quadratic)
-        log_mass = nn.logsumexp(bells.log_alpha + log_volume(bells.Sigma))
-        gates = Gates.from_quadratic(quadratic.at[:, 0, 0].add(-log_mass))
+        bells = to_bells(proper(components.quadratic))
+        log_mass = xp.logsumexp(bells.log_alpha + log_volume(bells.Sigma))
+        gates = Gates.from_quadratic(
+            to_quadratic(bells._replace(log_alpha=bells.log_alpha - log_mass))
+        )
         return components._replace(gates=gates), None
 
     def probe(self, memory: None, trial: Components) -> Probe:

@@ -57,7 +57,7 @@ class Thesis(Method):
     penalizes_gates = False
 
     def start(self, components: Components, penalty: Penalty) -> tuple[Components, Array]:
-        return components.with_quadratic(proper(components.quadratic)), jnp.int32(EXPERTS)
+        return components.with_quadratic(proper(components.quadratic)), np.int32(EXPERTS)
 
     def probe(self, memory: Array, trial: Components) -> Probe:
         log_alpha = to_bells(trial.quadratic).log_alpha[:, None]

@@ -1,0 +1,81 @@
+"""What a whitened sample says about y before any mixture is fitted."""
+
+import numpy as np
+from jax import Array
+
+from cemjax import xp
+from cemjax.components import with_intercept
+from cemjax.linalg import add_diagonal, diagonal, invert_definite, jitter, matmul
+from cemjax.table import Table
+
+
+def regress(sample: Table, targets: Array) -> Array:
+    """The (C, 1 + Dx) least-squares coefficients of (C, N) `targets` on the sample's inputs."""
+    xt = with_intercept(sample.x)
+    weighted = (xt * sample.counts[None]).T
+    moments = sample.across(matmul(xt, weighted))
+    ridge = jitter(xt.dtype) * (diagonal(moments) + 0.01 * moments[0, 0])
+    return matmul(
+        sample.across(matmul(targets, weighted)), invert_definite(add_diagonal(moments, ridge))
+    )
+
+
+def _residuals(sample: Table) -> tuple[Array, Array]:
+    """(Dy, N) residuals of the linear regression, and their (Dy,) sums of squares."""
+    residuals = sample.y - matmul(regress(sample, sample.y), with_intercept(sample.x))
+    return residuals, sample.sum(xp.square(residuals))
+
+
+def linear_variance(sample: Table) -> Array:
+    """(Dy,) variances of y about its regression on x; 1 where the rows are too few to tell."""
+    spare = sample.sum() - (sample.n_inputs + 1)
+    return xp.where(spare > sample.n_inputs + 1, _residuals(sample)[1] / spare, 1)
+
+
+def relevance(sample: Table) -> Array:
+    """(Dx,) shares, adding up to 1, of how much each input shapes what one line leaves over.
+
+    An input scores by the variance of the residuals, and of their sizes, that a smooth function
+    of it explains beyond chance. Without evidence the shares are equal.
+    """
+    total = sample.sum()
+    residuals, squares = _residuals(sample)
+    residuals = xp.clip(residuals / xp.sqrt(squares / total + 1e-8)[:, None], -4, 4)
+    targets = xp.concatenate([residuals, abs(residuals)])
+    targets -= (sample.sum(targets) / total)[:, None]
+    targets /= xp.sqrt(sample.sum(xp.square(targets)) / total + 1e-2)[:, None]
+
+    knots = np.arange(-3, 4, dtype=targets.dtype)[None, :, None]
+    hats = xp.maximum(1 - abs(xp.clip(1.75 * sample.x, -3, 3)[:, None] - knots), 0)
+    weighted = xp.concatenate([sample.weights, sample.weights * targets]).T
+    sums = sample.across(matmul(hats.reshape(-1, hats.shape[-1]), weighted))
+    explained = xp.square(sums[:, 1:]).mean(-1) / (sums[:, 0] + 1)
+    evidence = xp.maximum(explained.reshape(sample.n_inputs, -1).sum(-1) - 6, 0)
+    evidence += 30 / sample.n_inputs + 1e-3 * total / sample.n_inputs
+    return evidence / evidence.sum()
+
+
+def rounding_variance(sample: Table) -> Array:
+    """(Dy,) variances of the rounding that ties in y reveal; 0 without ties.
+
+    The values at 16 quantiles stand for the column. A tied one covers a step of the grid, or, if
+    rows are heaped on it, a width in proportion to its share.
+    """
+    y, total = sample.y[:, None, :], sample.sum()
+    levels = ((np.arange(16) + 0.4142) / 16).astype(y.dtype)[None] * total
+
+    def bisect(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bracket
+        middle = (low + high) / 2
+        under = sample.sum(y < middle[..., None]) < levels
+        return xp.where(under, middle, low), xp.where(under, high, middle)
+
+    ends = (xp.broadcast_to(end, (len(y), 16)) for end in (sample.min(y), sample.max(y)))
+    low, _ = xp.iterate(12, bisect, tuple(ends))
+    distance = abs(y - sample.min(y, y >= low[..., None])[..., None])
+    same = distance <= 8 * np.finfo(y.dtype).eps
+    count = sample.sum(same)
+    step = sample.min(distance, ~same).min(-1, keepdims=True)
+    heap = xp.where(count >= xp.maximum(8, 0.03 * total), count / total, 0)
+    width = xp.where((count >= 2) & xp.isfinite(step), xp.maximum(step, heap), 0)
+    return xp.square(width).mean(-1) / 12
