@@ -108,9 +108,9 @@ def settle(encoded: Array, sample: Table, active: Array) -> Penalty:
 
     size = sample.n_inputs + 1
     crowding = active.sum(dtype=dtype) * size / sample.sum()  # slopes to fit, for each row
-    linear = given(asked.gate_linear, 0.1 + 10 * crowding)
-    quadratic = given(asked.gate_quadratic, 4 + 100 * size * crowding)
-    slope = given(asked.slope, 0.1)
+    linear = given(asked.gate_linear, 0.05 + 3 * crowding)
+    quadratic = given(asked.gate_quadratic, 3 + 60 * size * crowding)
+    slope = given(asked.slope, 0.5)
     unpooled = linear_variance(sample) * xp.minimum(crowding, 1) ** 2
     numerical_floor = float(np.finfo(dtype).eps) ** 1.5
     floor = xp.maximum(given(asked.noise_floor, rounding_variance(sample)), numerical_floor)
@@ -118,8 +118,8 @@ def settle(encoded: Array, sample: Table, active: Array) -> Penalty:
         active=active,
         gate=xp.stack([xp.minimum(linear, 0.01), linear, quadratic]),
         slope=slope,
-        slope_spread=given(asked.slope_spread, slope * (10 + 1000 * crowding)),
-        noise_count=given(asked.noise_count, 1),
+        slope_spread=given(asked.slope_spread, slope * (2 + 300 * crowding)),
+        noise_count=given(asked.noise_count, 2),
         noise_variance=given(asked.noise_variance, unpooled),
         noise_pooling=(xp.asarray(asked.noise_variance) < 0).astype(dtype),
         max_sharpness=-0.5 * xp.log(floor),
