@@ -1,0 +1,1 @@
+"""The benchmark harness: `python -m benchmarks --help`, and docs/benchmarks.md."""

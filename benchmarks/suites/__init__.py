@@ -1,0 +1,17 @@
+"""Each suite is a module whose `run(settings)` yields rows."""
+
+SUITES = (
+    "passes",
+    "convergence",
+    "cold",
+    "queries",
+    "batches",
+    "scaling",
+    "interfaces",
+    "fits",
+    "accuracy",
+    "ensemble_speed",
+    "tables",
+    "abalone",
+    "gpu",
+)

@@ -1,0 +1,49 @@
+"""`fit_ensemble` on the standard splits, beside published figures."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+import cemjax
+from benchmarks import datasets
+from benchmarks.records import Row, judged
+from benchmarks.settings import Settings
+
+NLL = {  # the target, the best published figure, and whose that is
+    "yacht": (0.15, 0.16, "Wasserstein boosting"),
+    "energy": (0.35, 0.53, "Wasserstein boosting"),
+    "concrete": (2.70, 2.83, "Wasserstein boosting"),
+    "power": (2.55, 2.60, "Wasserstein boosting"),
+    "kin8nm": (-1.21, -1.20, "deep ensembles"),
+    "naval": (-6.50, -5.63, "deep ensembles"),
+    "protein": (2.05, 2.70, "Wasserstein boosting"),
+}
+
+
+def score(seed: int, split: datasets.Split) -> dict[str, float]:
+    model = cemjax.fit_ensemble(seed, split.x, split.y).model
+    p, y = cemjax.predict(model, split.x_test), split.y_test
+    low, high = map(np.asarray, p.interval(0.9))
+    return {
+        "nll": -np.asarray(p.log_prob(y), float).mean(),
+        "rmse": np.sqrt(np.mean((np.asarray(p.mean()) - y) ** 2)),
+        "crps": np.asarray(p.crps(y), float).mean(),
+        "coverage": 100 * np.mean((low <= y) & (y <= high)),
+    }
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    for data in datasets.real_or_generated(settings, datasets.with_standard_splits(settings)):
+        scores = [score(*each) for each in enumerate(data.splits(settings))]
+        raw = {name: np.array([each[name] for each in scores]) for name in scores[0]}
+        target, published, method = NLL.get(data.name, (None, None, None))
+        cells = {
+            "Splits": f"{len(scores)} of {len(data.tests)}",
+            "NLL": judged(raw["nll"].mean(), most=target),
+            "Standard error": raw["nll"].std(ddof=1) / len(scores) ** 0.5 if scores[1:] else "",
+            "Best published": f"{published:.2f}, {method}" if method else "",
+            "RMSE": raw["rmse"].mean(),
+            "CRPS": raw["crps"].mean(),
+            "90% coverage": judged(raw["coverage"].mean(), 87, 93),
+        }
+        yield Row("Test rows", data.name, cells, raw)

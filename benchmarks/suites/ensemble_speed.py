@@ -1,0 +1,41 @@
+"""The time of `fit_ensemble`, cold and warm, against NGBoost with early stopping."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import numpy as np
+
+import cemjax
+from benchmarks import datasets
+from benchmarks.contenders import ngboost_stopped_early
+from benchmarks.peers import installed
+from benchmarks.records import Row, judged, ratio
+from benchmarks.settings import Settings
+from benchmarks.timing import timed
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    for data in datasets.real_or_generated(settings, datasets.with_standard_splits(settings)):
+        x, y, *test = next(data.splits(settings))
+        if not settings.quick:
+            jax.clear_caches()
+        fit = partial(cemjax.fit_ensemble, 0, x, y)
+        cold, _ = timed(fit)
+        seconds = nll = None
+        if installed("ngboost"):
+            import ngboost  # noqa: F401 (so that the import is not timed)
+
+            limit = settings.choose(settings.peer_limit, 0.5)
+            seconds, boosted = timed(partial(ngboost_stopped_early, x, y, limit))
+            nll = -boosted(*test).mean() if boosted.finished else "cut short"
+        warm, result = timed(fit)
+        cells = {
+            "Cold (s)": cold,
+            "Warm (s)": warm,
+            "NGBoost (s)": seconds,
+            "Speed-up, warm": judged(ratio(seconds, warm), 2),
+            "NLL": -np.asarray(cemjax.log_prob(result.model, *test)).mean(),
+            "NGBoost's NLL": nll,
+        }
+        yield Row("First split", data.name, cells)

@@ -1,0 +1,123 @@
+"""The harness's own logic. `python -m benchmarks --quick` exercises the suites."""
+
+import re
+import sys
+import types
+
+import numpy as np
+import pytest
+from scipy.stats import norm
+
+from benchmarks import contenders, datasets, peers, render, runner
+from benchmarks.__main__ import parse
+from benchmarks.records import Record, Row, judged, ratio
+from benchmarks.settings import PUBLISHED, ROOT, Settings, Skipped
+from benchmarks.suites import SUITES
+from benchmarks.timing import interleave
+
+ENVIRONMENT = {
+    "hardware": "abacus",
+    "versions": {"jax": "1"},
+    "dtype": "float32",
+    "date": "2000-01-01",
+    "quick": False,
+}
+
+
+def test_contenders_take_turns_and_first_calls_are_kept_apart():
+    calls = []
+    timings = interleave({name: lambda name=name: calls.append(name) for name in "ab"}, 2)
+    assert "".join(calls) == "ababab"
+    assert timings["a"].first > 0
+    assert len(timings["a"].warm) == 2
+
+
+def test_a_missing_peer_is_shown_as_skipped(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gmmx", None)
+    timings = interleave({"ours": int, "gmmx": peers.gmmx_iterations(np.eye(2), 1)}, 1)
+    speed_up = judged(ratio(timings["gmmx"].median(), timings["ours"].median()), 5)
+    assert render.cell(speed_up) == "skipped"
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (judged(7.25, 5), "7.25 (target ≥ 5: met)"),
+        (judged(41, most=40), "41 (target ≤ 40: **missed**)"),
+        (judged(95, 87, 93), "95 (target 87 to 93: **missed**)"),
+        (judged(np.nan, 0), "nan (target ≥ 0: **missed**)"),
+        (judged(12345.6), "12,346"),
+    ],
+)
+def test_a_figure_stands_beside_its_target(value, text):
+    assert render.cell(value) == text
+
+
+def test_rendering_rewrites_only_what_is_between_markers(tmp_path):
+    row = Row("Query", "Means", {"Speed-up": judged(np.float32(3), 15)}, {"warm": np.ones(2)})
+    Record(ENVIRONMENT, [row]).save(tmp_path / "queries.json")
+    page = tmp_path / "benchmarks.md"
+    parts = [f"<!-- begin {name} -->\nstale\n<!-- end {name} -->\n" for name in ("queries", "gpu")]
+    page.write_text("Prose.\n".join(parts))
+    render.publish(tmp_path, tmp_path)
+    text = page.read_text("utf-8")
+    assert "| Means | 3 (target ≥ 15: **missed**) |" in text
+    assert "Prose.\n<!-- begin gpu -->\nNot measured.\n" in text
+    assert "stale" not in text
+    assert (tmp_path / "images" / "benchmark_queries.png").exists()
+    render.publish(tmp_path, tmp_path)
+    assert page.read_text("utf-8") == text
+
+
+def test_the_page_has_a_place_for_every_suite():
+    page = (ROOT / "docs" / "benchmarks.md").read_text("utf-8")
+    assert [match[2] for match in render.MARKED.finditer(page)] == list(SUITES)
+
+
+def test_rows_survive_a_skip_an_error_and_a_rerun_of_other_sets(tmp_path, monkeypatch):
+    def run(label, ending, **options):
+        def rows(settings):
+            yield Row("Table", label, {})
+            raise ending
+
+        monkeypatch.setitem(sys.modules, "benchmarks.suites.toy", types.SimpleNamespace(run=rows))
+        succeeded = runner.run("toy", Settings(quick=True, **options), tmp_path)
+        return succeeded, [row.label for row in Record.load(tmp_path / "toy.json").rows]
+
+    assert run("a", Skipped("the rest")) == (True, ["a"])
+    assert run("b", RuntimeError(), sets=("b",)) == (False, ["a", "b"])
+    assert run("a", Skipped("the rest"), sets=("a",)) == (True, ["a", "b"])
+    assert run("c", Skipped("the rest")) == (True, ["c"])
+
+
+def test_published_results_are_written_only_on_request(capsys):
+    assert parse([]).out != PUBLISHED
+    with pytest.raises(SystemExit):
+        parse(["--quick", "--out", str(PUBLISHED)])
+    assert "published" in capsys.readouterr().err
+
+
+def test_loading_encodes_text_and_follows_the_splits(tmp_path):
+    (tmp_path / "toy.csv").write_text("kind,size,y\nb,1,10\na,2,20\nc,3,30\na,4,40\nb,5,50\n")
+    [data] = datasets.real(Settings(data=tmp_path))
+    assert sorted(np.concatenate(data.tests)) == list(range(5))
+
+    np.savez(tmp_path / "toy.splits.npz", test=[[0, 2], [1, 3]])
+    [split] = datasets.load(tmp_path, "toy").splits(Settings(splits=1))
+    assert split.x_test.tolist() == [[1, 0, 1], [0, 1, 3]]
+    assert split.y.tolist() == [[20], [40], [50]]
+
+
+def test_absent_data_is_skipped(tmp_path):
+    with pytest.raises(Skipped, match=re.escape("--data")):
+        next(datasets.real(Settings()))
+    with pytest.raises(Skipped, match="abalone"):
+        next(datasets.real(Settings(data=tmp_path), ["abalone"]))
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("fit", [contenders.linear_gaussian, contenders.joint_mixture])
+def test_contenders_give_densities_in_the_units_of_y(fit):
+    x, noise = np.random.default_rng(0).normal(size=(2, 300, 1))
+    y = 500 * x + 100 * noise
+    assert fit(x, y)(x, y).mean() == pytest.approx(norm(0, 100).logpdf(100 * noise).mean(), abs=0.1)
