@@ -25,8 +25,10 @@ def draw(suite: str, record: Record, path: Path) -> str | None:
     axes = figure.subplots()
     values = [each["value"] for each in cells]
     colors = ["tab:blue" if each["met"] else "tab:orange" for each in cells]
-    bars = axes.barh(places, [value - 1 for value in values], 0.6, left=1, color=colors)
-    axes.bar_label(bars, [f"{value:,.1f}x" for value in values], padding=4)
+    bars = axes.barh(places, [(value or 1) - 1 for value in values], 0.6, left=1, color=colors)
+    axes.bar_label(
+        bars, [f"{value:,.1f}x" if value else "not reached" for value in values], padding=4
+    )
     axes.scatter([each["least"] for each in cells], places, 250, "black", marker="|")
     axes.set_yticks(places, [row.label for row in rows])
     axes.set(xscale="log", xlabel=f"{heading} (black marks are targets)", title=caption)

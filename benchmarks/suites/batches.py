@@ -26,7 +26,7 @@ def sklearn_loop(xs: np.ndarray, ys: np.ndarray) -> Run | None:
     from threadpoolctl import threadpool_limits
 
     mixture = peers.gaussian_mixture(SMALL.n_components, max_iter=SMALL_ITERATIONS, tol=0)
-    sets = np.concatenate([xs, ys], -1).astype(float)  # in float32 it fails on thin components
+    sets = np.concatenate([xs, ys], -1).astype(float)  # at this size, as fast as float32 and safer
 
     def loop() -> None:
         with threadpool_limits(1):  # threads only slow fits this small
