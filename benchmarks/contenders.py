@@ -17,8 +17,8 @@ LogDensity = Callable[[np.ndarray, np.ndarray], Any]
 Estimator = Callable[[np.ndarray, np.ndarray], LogDensity]
 
 
-def ensemble(x: np.ndarray, y: np.ndarray) -> LogDensity:
-    model = cemjax.fit_ensemble(0, x, y).model
+def ensemble(x: np.ndarray, y: np.ndarray, effort: float) -> LogDensity:
+    model = cemjax.fit_ensemble(0, x, y, effort=effort, progress=False).model
     return lambda x, y: cemjax.log_prob(model, x, y)
 
 

@@ -15,6 +15,7 @@ N_TARGETS = {"energy_2targets": 2, "sarcos_4449": 7}
 
 SPLITS_OF = {"energy_2targets": "energy"}
 FIRST_ROWS_TRAIN = {"abalone": 3133}
+QUICK_ROWS = 300
 
 
 class Split(NamedTuple):
@@ -36,7 +37,7 @@ class Dataset:
     def splits(self, settings: Settings) -> Iterator[Split]:
         x = settings.choose(self.x, self.x[:, -SMALL.n_inputs :])
         for test in self.tests[: settings.choose(settings.splits, 1)]:
-            train = np.setdiff1d(np.arange(len(x)), test)[: settings.choose(None, SMALL.n_rows)]
+            train = np.setdiff1d(np.arange(len(x)), test)[: settings.choose(None, QUICK_ROWS)]
             yield Split(x[train], self.y[train], x[test], self.y[test])
 
 

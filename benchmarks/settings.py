@@ -32,3 +32,8 @@ class Settings:
     @property
     def repeats(self) -> int:
         return self.choose(3, 1)
+
+    @property
+    def effort(self) -> float:
+        """That of `fit_ensemble`."""
+        return self.choose(1.0, 0.1)

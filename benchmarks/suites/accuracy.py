@@ -20,8 +20,8 @@ NLL = {  # the target, the best published figure, and whose that is
 }
 
 
-def score(seed: int, split: datasets.Split) -> dict[str, float]:
-    model = cemjax.fit_ensemble(seed, split.x, split.y).model
+def score(seed: int, split: datasets.Split, effort: float) -> dict[str, float]:
+    model = cemjax.fit_ensemble(seed, split.x, split.y, effort=effort, progress=False).model
     p, y = cemjax.predict(model, split.x_test), split.y_test
     low, high = map(np.asarray, p.interval(0.9))
     return {
@@ -34,7 +34,7 @@ def score(seed: int, split: datasets.Split) -> dict[str, float]:
 
 def run(settings: Settings) -> Iterator[Row]:
     for data in datasets.real_or_generated(settings, datasets.with_standard_splits(settings)):
-        scores = [score(*each) for each in enumerate(data.splits(settings))]
+        scores = [score(*each, settings.effort) for each in enumerate(data.splits(settings))]
         raw = {name: np.array([each[name] for each in scores]) for name in scores[0]}
         target, published, method = NLL.get(data.name, (None, None, None))
         cells = {

@@ -20,7 +20,7 @@ def run(settings: Settings) -> Iterator[Row]:
         x, y, *test = next(data.splits(settings))
         if not settings.quick:
             jax.clear_caches()
-        fit = partial(cemjax.fit_ensemble, 0, x, y)
+        fit = partial(cemjax.fit_ensemble, 0, x, y, effort=settings.effort, progress=False)
         cold, _ = timed(fit)
         seconds = nll = None
         if installed("ngboost"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -39,15 +40,18 @@ def held_out_losses(fit: Estimator, split: datasets.Split) -> np.ndarray:
 
 def compare(title: str, data: datasets.Dataset, settings: Settings) -> Row:
     from sklearn.utils.parallel import Parallel, delayed
+    from threadpoolctl import threadpool_limits
 
     scalar = data.y.shape[1] == 1
     entered = {name: each for name, each in CONTENDERS.items() if scalar or each.several_outputs}
     fits = {name: each.fit for name, each in entered.items() if peers.installed(each.needs)}
     splits = list(data.splits(settings))
-    losses = {"cemjax": [held_out_losses(ensemble, split) for split in splits]}
-    # Nothing is timed here, so the peers may share the cores.
+    ours = partial(ensemble, effort=settings.effort)
+    losses = {"cemjax": [held_out_losses(ours, split) for split in splits]}
+    # Nothing is timed here, so the peers may run side by side, a core each.
     jobs = [delayed(held_out_losses)(fit, split) for fit in fits.values() for split in splits]
-    finished = iter(Parallel(settings.choose(-1, 1))(jobs))
+    with threadpool_limits(1):
+        finished = iter(Parallel(settings.choose(-1, 1))(jobs))
     losses |= {name: [next(finished) for _ in splits] for name in fits}
     pooled = {name: np.concatenate(each) for name, each in losses.items()}
     means = {name: each.mean() for name, each in pooled.items()}
