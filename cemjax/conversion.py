@@ -24,7 +24,7 @@ from cemjax.linalg import (
     sandwich,
 )
 from cemjax.trees import is_traced
-from cemjax.whitening import Scaling, Whitening
+from cemjax.whitening import Scaling, Whitening, split_shift
 
 
 class Parameters(NamedTuple):
@@ -90,9 +90,7 @@ def join(theta: Parameters) -> Joint:
 
 
 def _scaling(centre: Array, covariance: Array) -> Scaling:
-    # The origin must survive a cast to float32. The offset takes what is left.
-    origin = 0 * centre if is_traced(centre) else centre.astype(np.float32).astype(centre.dtype)
-    return Scaling(origin, centre - origin, xp.sqrt(diagonal(covariance)))
+    return split_shift(centre, xp.sqrt(diagonal(covariance)))
 
 
 def _outer(scale: Array) -> Array:

@@ -56,7 +56,7 @@ def in_step() -> bool:
     return not on_cpu()
 
 
-def _each(plan: Plan, together: bool, function: Callable[..., T], *arguments: Any) -> T:
+def map_lanes(plan: Plan, together: bool, function: Callable[..., T], *arguments: Any) -> T:
     """Map `function` over lanes, split over the plan's mesh if it has one."""
     leaves, structure = jax.tree.flatten(arguments)
     width = max(map(len, leaves))
@@ -92,7 +92,7 @@ def _finish(plan: Plan, problem: Problem, state: State) -> Outcome:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def begin(plan: Plan, together: bool, lanes: Lanes, index: Array) -> tuple[Problem, State]:
-    return _each(plan, together, partial(_begin, plan), lanes, index[None])
+    return map_lanes(plan, together, partial(_begin, plan), lanes, index[None])
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -103,12 +103,12 @@ def advance(
         n_rows = None if together else lane.n_rows
         return programs.advance(plan._replace(mesh=None), lane.table, problem, state, n_rows, until)
 
-    return _each(plan, together, one, lanes, problem, state, until[None])
+    return map_lanes(plan, together, one, lanes, problem, state, until[None])
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def finish(plan: Plan, together: bool, problem: Problem, state: State) -> Outcome:
-    return _each(plan, together, partial(_finish, plan), problem, state)
+    return map_lanes(plan, together, partial(_finish, plan), problem, state)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 3))

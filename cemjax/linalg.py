@@ -39,7 +39,11 @@ def diagonal(matrices: Array) -> Array:
     """(..., D, D) to (..., D)."""
     size = matrices.shape[-1]  # a strided slice fuses with its neighbours, where a gather does not
     flat = matrices.reshape(*matrices.shape[:-2], size * size)
-    return lax.slice_in_dim(flat, 0, None, size + 1, -1) if xp.on_device(flat) else flat[..., :: size + 1]
+    return (
+        lax.slice_in_dim(flat, 0, None, size + 1, -1)
+        if xp.on_device(flat)
+        else flat[..., :: size + 1]
+    )
 
 
 def add_diagonal(matrices: Array, values: Array) -> Array:

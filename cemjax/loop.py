@@ -188,7 +188,9 @@ def _cool(plan: Plan, state: State, annealing: Annealing, penalty: Penalty) -> S
     done = (state.current.n_iter >= ITERATIONS_PER_TEMPERATURE) | (state.status != RUNNING)
     # Heat makes components identical; a trace of the start lets them part again.
     components = blend(state.current.components, annealing.origin, 0.1)
-    fresh = start(plan, components, penalty, len(state.current.log_likelihood), annealing.first_beta)
+    fresh = start(
+        plan, components, penalty, len(state.current.log_likelihood), annealing.first_beta
+    )
     fresh = fresh._replace(
         n_passes=state.n_passes, annealing=annealing._replace(stage=annealing.stage + 1)
     )

@@ -76,7 +76,7 @@ class Model:
     def from_parameters(cls, theta: Parameters) -> Self:
         """The model with these parameters, and full gates. Differentiable."""
         theta = Parameters(*map(_as_array, theta))
-        _check_shapes(theta._asdict(), "m mx mxx my myx myy")
+        check_shapes(theta._asdict(), ["m", "mx", "mxx", "my", "myx", "myy"])
         dtype = _working_dtype(theta)
         components, whitening = cast(in_float64(internalize, theta), dtype)
         leaves = jax.tree.leaves((components, whitening))
@@ -97,7 +97,7 @@ class Model:
             inputs: the columns that are x, in order. The others are y.
         """
         joint = Joint(*map(_as_array, (weights, means, covariances)))
-        _check_shapes(joint._asdict(), "m mc mcc")
+        check_shapes(joint._asdict(), ["m", "mc", "mcc"])
         columns = tuple(np.atleast_1d(inputs).tolist())
         width = joint.means.shape[-1]
         if not set() < set(columns) < set(range(width)) or len(set(columns)) < len(columns):
@@ -181,12 +181,13 @@ def _working_dtype(arrays: Sequence[Array]) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(widest))
 
 
-def _check_shapes(arrays: dict[str, Array], signature: str) -> None:
-    """Check `arrays` against `signature`: a word for each, with a letter for each axis."""
+def check_shapes(arrays: dict[str, Array], signature: Sequence[str]) -> dict[str, int]:
+    """Check `arrays` against `signature`: a letter for each axis. Returns the axes' sizes."""
     labels = {"m": "M", "x": "Dx", "y": "Dy", "c": "Dx + Dy"}
     sizes: dict[str, int] = {}
-    for (name, array), axes in zip(arrays.items(), signature.split()):
+    for (name, array), axes in zip(arrays.items(), signature):
         expected = tuple(sizes.setdefault(axis, size) for axis, size in zip(axes, array.shape))
         if array.ndim != len(axes) or array.shape != expected:
-            wanted = ", ".join(labels[axis] for axis in axes)
+            wanted = ", ".join(labels.get(axis, axis) for axis in axes)
             raise ValueError(f"{name} must have shape ({wanted}); got {array.shape}.")
+    return sizes

@@ -108,7 +108,7 @@ def settle(encoded: Array, sample: Table, active: Array) -> Penalty:
 
     size = sample.n_inputs + 1
     crowding = active.sum(dtype=dtype) * size / sample.sum()  # slopes to fit, for each row
-    linear = given(asked.gate_linear, 0.05 + 3 * crowding)
+    linear = given(asked.gate_linear, 0.02 + 2 * crowding)
     quadratic = given(asked.gate_quadratic, 3 + 60 * size * crowding)
     slope = given(asked.slope, 0.5)
     unpooled = linear_variance(sample) * xp.minimum(crowding, 1) ** 2

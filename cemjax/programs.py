@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 from cemjax import loop, stages
 from cemjax.components import Components
 from cemjax.loop import Plan, State
+from cemjax.priors import Penalty
 from cemjax.result import FitResult
 from cemjax.stages import Problem, Request, finish
 from cemjax.statistics import Statistics, evaluator, gather
@@ -68,6 +69,31 @@ def update(plan: Plan, problem: Problem, state: State, statistics: Statistics) -
     return loop.update(plan, state, statistics, problem.penalty, problem.tol)
 
 
+def iterate(
+    plan: Plan,
+    whitened: Table,
+    penalty: Penalty,
+    tol: Array,
+    state: State,
+    n_rows: Array | None,
+    until: Array | int | None,
+) -> State:
+    """Alternate passes and updates until the fit stops, or has made `until` passes.
+
+    Rows after the first `n_rows` are padding.
+    """
+
+    def unfinished(state: State) -> Array:
+        running = state.status == RUNNING
+        return running if until is None else running & (state.n_passes < until)
+
+    def step(state: State) -> State:
+        measure = partial(_pass, plan, state, whitened=whitened, n_rows=n_rows)
+        return loop.update(plan, state, measure(state.trial), penalty, tol, measure)
+
+    return lax.while_loop(unfinished, step, state)
+
+
 @partial(jax.jit, static_argnums=0)
 def advance(
     plan: Plan,
@@ -77,24 +103,11 @@ def advance(
     n_rows: Array | None = None,
     until: Array | None = None,
 ) -> State:
-    """Alternate passes and updates on the devices, until the fit stops or has made `until` passes.
-
-    Rows of the centred `table` after the first `n_rows` are padding.
-    """
+    """`iterate` on a centred table, which may be split over a mesh."""
 
     def local(table: Table, problem: Problem, state: State, n_rows: Any, until: Any) -> State:
         whitened = problem.units.apply(lax.stop_gradient(table))
-
-        def unfinished(state: State) -> Array:
-            running = state.status == RUNNING
-            return running if until is None else running & (state.n_passes < until)
-
-        def step(state: State) -> State:
-            measure = partial(_pass, plan, state, whitened=whitened, n_rows=n_rows)
-            statistics = measure(state.trial)
-            return loop.update(plan, state, statistics, problem.penalty, problem.tol, measure)
-
-        return lax.while_loop(unfinished, step, state)
+        return iterate(plan, whitened, problem.penalty, problem.tol, state, n_rows, until)
 
     return _over_rows(plan, local, table, problem, state, n_rows, until)
 

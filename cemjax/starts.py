@@ -9,6 +9,7 @@ from cemjax.linalg import matmul, sandwich
 from cemjax.model import Model
 from cemjax.pilot import regress, relevance
 from cemjax.table import Table
+from cemjax.trees import cast
 from cemjax.whitening import Whitening
 
 N_CANDIDATES = 6
@@ -93,7 +94,8 @@ def from_clusters(
         xp.full_like(nu, -0.5) * xp.log(variance * n_outputs / emphasis),
         xp.zeros((*nu.shape, n_outputs), nu.dtype),
     )
-    return Components(experts, Gates.from_quadratic(linear.quadratic(n_inputs), gate))
+    gates = Gates.from_quadratic(linear.quadratic(n_inputs), gate)
+    return cast(Components(experts, gates), sample.values.dtype)
 
 
 def from_model(

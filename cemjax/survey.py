@@ -3,10 +3,10 @@
 import functools
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cemjax import xp
 from cemjax.table import Table
 
 SAMPLE_SIZE = 8192
@@ -47,9 +47,9 @@ def sample_ranks(n_rows: Any) -> Any:
 def survey(table: Table) -> Survey:
     """Survey a centred table on its devices. Each device keeps its own part of the sample."""
     present = table.counts > 0
-    usable = jnp.isfinite(table.values).all(0) | (table.weights == 0).all(0)
-    usable &= (jnp.isfinite(table.weights) & (table.weights >= 0)).all(0)
-    own_rows = present.sum(dtype=jnp.int32)
+    usable = xp.isfinite(table.values).all(0) | (table.weights == 0).all(0)
+    usable &= (xp.isfinite(table.weights) & (table.weights >= 0)).all(0)
+    own_rows = present.sum(dtype=np.int32)
     extent = Extent(
         n_rows=table.across(own_rows),
         weight=table.sum(),
@@ -60,7 +60,7 @@ def survey(table: Table) -> Survey:
     values, counts = table.values, table.counts
     if table.axis is not None or len(counts) > SAMPLE_SIZE:
         ranks = sample_ranks(extent.n_rows) - table.before(own_rows)
-        rows = jnp.searchsorted(jnp.cumsum(present, dtype=jnp.int32), ranks, side="right")
+        rows = xp.searchsorted(xp.cumsum(present, dtype=np.int32), ranks, side="right")
         values = values[:, rows]
-        counts = jnp.where((ranks >= 0) & (ranks < own_rows), counts[rows], 0)
-    return Survey(table.with_rows(jnp.where(counts[None] > 0, values, 0), counts[None]), extent)
+        counts = xp.where((ranks >= 0) & (ranks < own_rows), counts[rows], 0)
+    return Survey(table.with_rows(xp.where(counts[None] > 0, values, 0), counts[None]), extent)

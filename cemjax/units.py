@@ -21,6 +21,8 @@ from cemjax.whitening import Scaling, Whitening
 GAP = 8.0
 """A stray value is this many times further from the middle than every ordinary one."""
 
+RIDGE = 1e-3
+
 
 class Units(NamedTuple):
     """A whitening, and the range of centred values beyond which a row is a stray.
@@ -121,8 +123,8 @@ def _rotation(sample: Table, x: Array, varies: Array) -> tuple[Array, Array]:
     def decorrelate(step: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         rotation, _ = carry
         spread = covariance(rotation)
-        whiten = inverse_cholesky(add_diagonal(spread, np.full(1, 1e-3, x.dtype)))
-        return matmul(xp.where(step < 2, whiten, spread), rotation), rotation
+        whiten = inverse_cholesky(add_diagonal(spread, np.full(1, RIDGE, x.dtype)))
+        return matmul(xp.where(step < 2, whiten, (1 + RIDGE) * spread), rotation), rotation
 
     rotation, triangular = xp.iterate(3, decorrelate, (start, start))
     stretch = xp.where(varies, diagonal(triangular), 1)

@@ -39,6 +39,12 @@ class Scaling(NamedTuple):
         return -xp.log(self.scale).sum(-1)
 
 
+def split_shift(shift: Array, scale: Array) -> Scaling:
+    """A scaling that survives a cast to float32: the offset takes what the origin cannot hold."""
+    origin = 0 * shift if xp.on_device(shift) else shift.astype(np.float32).astype(shift.dtype)
+    return Scaling(origin, shift - origin, scale)
+
+
 class Whitening(NamedTuple):
     """Scalings for x and y, and a (Dx, Dx) map that decorrelates standard x."""
 

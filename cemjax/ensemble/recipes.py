@@ -1,0 +1,76 @@
+"""How members differ, and how the next round's members are bred from the last round's."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cemjax.priors import Prior
+
+
+class Recipe(NamedTuple):
+    """The settings of a member; or of many, along a leading axis.
+
+    Attributes:
+        size: the number of components.
+        warped: whether it reads the warped inputs.
+        focus: the power of the earlier members' information by which its inputs are stretched.
+        strengths: (6,) logs, to base 10, of the first six fields of a `Prior`, except that
+            `noise_variance` is relative to its default.
+    """
+
+    size: Any
+    warped: Any
+    focus: Any
+    strengths: Any
+
+
+def _strengths(prior: Prior) -> np.ndarray:
+    return np.log10(np.array(prior[:6], float))
+
+
+SHARP = _strengths(Prior(0.5, 0.003, 0.05, 0.003, 0.5, 0.3))
+MIDDLE = _strengths(Prior(20, 0.03, 0.3, 0.05, 1, 5))
+SMOOTH = _strengths(Prior(1000, 1, 5, 1, 5, 300))
+MARGINAL = _strengths(Prior(1000, 1, 1e5, 1, 1, 300))
+
+
+def largest_size(n_rows: float, n_inputs: int) -> int:
+    """A power of two that leaves each expert a few rows for each of its slopes."""
+    affordable = min(n_rows / (3 * (n_inputs + 1)), np.sqrt(n_rows) * 0.75, 128)
+    return 2 ** max(2, round(np.log2(max(affordable, 1))))
+
+
+def first_round(largest: int) -> Recipe:
+    """From y's marginal and one straight line, up to many sharp components."""
+    small, medium = max(2, largest // 16), max(3, largest // 4)
+    rows = [
+        (1, False, MARGINAL),
+        (1, False, MIDDLE),
+        (2, False, SMOOTH),
+        (small, True, MIDDLE),
+        (medium, True, SMOOTH),
+        (medium, False, MIDDLE),
+        (largest // 2, False, SHARP),
+        (largest // 2, True, MIDDLE),
+        (largest, False, MIDDLE),
+        (largest, True, SHARP),
+    ]
+    size, warped, strengths = map(np.array, zip(*rows))
+    return Recipe(size, warped, np.zeros(len(rows)), strengths)
+
+
+def draw(weights: np.ndarray, count: int) -> np.ndarray:
+    """`count` indices, each as often as its weight calls for."""
+    return np.searchsorted(weights.cumsum(), (np.arange(count) + 0.5) / count * weights.sum())
+
+
+def mutate(rng: np.random.Generator, parents: Recipe, largest: int) -> Recipe:
+    """Nearby recipes, with their inputs stretched towards what mattered to earlier members."""
+    count = len(parents.size)
+    size = np.round(parents.size * 2 ** rng.choice([-0.5, 0, 0, 0.5], count))
+    return Recipe(
+        np.clip(size, 1, largest).astype(int),
+        parents.warped ^ (rng.random(count) < 0.25),
+        rng.permuted(np.resize([0.25, 0.5], count)),
+        parents.strengths + rng.normal(scale=[0.7, 0.5, 0.5, 0.5, 0.25, 0.5], size=(count, 6)),
+    )

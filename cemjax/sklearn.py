@@ -1,0 +1,124 @@
+"""A scikit-learn regressor that also gives the whole predictive distribution."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+
+try:
+    from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+    from sklearn.pipeline import Pipeline
+    from sklearn.utils import check_random_state
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError(
+        'cemjax.sklearn needs scikit-learn. In a clone of cemjax, run: pip install ".[sklearn]"'
+    ) from error
+
+from cemjax.arrays import column_names, to_floats
+from cemjax.components import GateKind
+from cemjax.ensemble.building import fit_ensemble
+from cemjax.ensemble.search import N_PASSES
+from cemjax.fitting import fit
+from cemjax.mixture import Mixture
+from cemjax.model import Names
+from cemjax.options import MAX_ITER, TOL
+from cemjax.prediction import predict
+from cemjax.priors import Prior
+
+__all__ = ["CEMRegressor", "log_likelihood_scorer"]
+
+_FLOATS = [np.float64, np.float32]
+_FIT_OPTIONS = "n_components", "gate", "method", "prior", "n_init", "max_iter", "tol"
+
+
+class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
+    """Conditional density estimation by Conditional Expectation Maximization.
+
+    Args:
+        n_components: a count for one `cemjax.fit`, or "auto" for `cemjax.fit_ensemble`.
+        effort: for "auto" only; trades time for quality.
+        gate, method, prior, n_init, max_iter, tol: for a count only; see `cemjax.fit`.
+
+    Attributes:
+        result_: what the fit returned.
+        model_: its `Model` or `Ensemble`.
+        n_iter_: iterations of the fit, or the most that a member of the ensemble may make.
+    """
+
+    def __init__(
+        self,
+        n_components: int | str = "auto",
+        random_state: Any = None,
+        *,
+        effort: float = 1.0,
+        gate: GateKind = "full",
+        method: Any = "accelerated",
+        prior: Prior | None = None,
+        n_init: int = 1,
+        max_iter: int = MAX_ITER,
+        tol: float = TOL,
+    ) -> None:
+        self.n_components = n_components
+        self.random_state = random_state
+        self.effort = effort
+        self.gate = gate
+        self.method = method
+        self.prior = prior
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit (N, Dx) `X` to (N,) or (N, Dy) `y`. Rows of weight 0 are absent."""
+        outputs = column_names(y)
+        unchecked = {"dtype": _FLOATS, "ensure_all_finite": False}
+        X, y = validate_data(
+            self, _unmasked(X), _unmasked(y),
+            validate_separately=(unchecked, {**unchecked, "ensure_2d": False}),
+        )  # fmt: skip
+        seed = self.random_state
+        if not isinstance(seed, int | np.integer):
+            seed = check_random_state(seed).randint(2**31 - 1)
+
+        self.result_: Any
+        if self.n_components == "auto":
+            self.result_ = fit_ensemble(seed, X, y, weights=sample_weight, effort=self.effort)
+            self.n_iter_ = N_PASSES
+        else:
+            options = {name: getattr(self, name) for name in _FIT_OPTIONS}
+            self.result_ = fit(seed, X, y, weights=sample_weight, **options)
+            self.n_iter_ = int(self.result_.n_iter)
+        inputs = tuple(getattr(self, "feature_names_in_", ())) or None
+        self.model_ = dataclasses.replace(self.result_.model, names=Names(inputs, outputs))
+        self.result_ = dataclasses.replace(self.result_, model=self.model_)
+        return self
+
+    def predict_distribution(self, X: Any) -> Mixture:
+        """p(y | x) for each row."""
+        check_is_fitted(self)
+        return predict(self.model_, validate_data(self, _unmasked(X), reset=False, dtype=_FLOATS))
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The conditional means, and with `return_std` the standard deviations too."""
+        distribution = self.predict_distribution(X)
+        mean = np.array(distribution.mean(), np.float64)
+        return (mean, np.array(distribution.std(), np.float64)) if return_std else mean
+
+    def log_likelihood(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The mean of log p(y | x) over the rows."""
+        log_prob = np.asarray(self.predict_distribution(X).log_prob(y), np.float64)
+        return float(np.average(log_prob, weights=sample_weight))
+
+
+def log_likelihood_scorer(estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
+    """A `scoring=` function: the mean log-likelihood of a `CEMRegressor`, or a pipeline to one."""
+    while isinstance(estimator := getattr(estimator, "best_estimator_", estimator), Pipeline):
+        X = estimator[:-1].transform(X) if len(estimator) > 1 else X
+        estimator = estimator[-1]
+    return estimator.log_likelihood(X, y, sample_weight)
+
+
+def _unmasked(value: Any) -> Any:
+    """scikit-learn would drop a mask, and read the values under it."""
+    return to_floats("X and y", value) if np.ma.isMaskedArray(value) else value

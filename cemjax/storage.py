@@ -1,0 +1,117 @@
+"""Models as .npz files: named arrays and a JSON header, with no pickle. See docs/file-format.md."""
+
+import dataclasses
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from cemjax.components import Components, Experts, Gates, n_features
+from cemjax.ensemble.average import Ensemble, Member
+from cemjax.ensemble.warp import Warp
+from cemjax.model import Flat, Model, Names, check_shapes
+from cemjax.trees import cast
+from cemjax.whitening import Scaling, Whitening, split_shift
+
+FORMAT, VERSION = "cemjax", 1
+
+# Each array's axes, a letter to an axis. The trees' paths are the arrays' names in the file.
+_WHITENING: Any = Whitening(Scaling(*["x"] * 3), Scaling(*["y"] * 3), "xx")  # type: ignore[arg-type]
+_COMPONENTS: Any = Components(Experts("myt", "my", "myy"), Gates("mf"))  # type: ignore[arg-type]
+_MEMBERS = Member(jax.tree.map(lambda axes: "k" + axes, _COMPONENTS), "kxe")  # type: ignore[arg-type]
+_LAYOUTS: dict[str, Any] = {
+    "Model": Model(_COMPONENTS.experts, _COMPONENTS.gates, _WHITENING),
+    "Ensemble": Ensemble(_MEMBERS, "w", "", "yy", _WHITENING, Warp("xn", "xs")),  # type: ignore[arg-type]
+}
+
+
+def _named_leaves(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def save(path: str | os.PathLike[str], model: Model | Ensemble) -> None:
+    """Write `model`, or a batch of models, to exactly `path`.
+
+    The file appears whole or not at all, so an interrupted save leaves any old one intact.
+    """
+    if not isinstance(model, Model | Ensemble):
+        raise ValueError(
+            f"model must be a Model or an Ensemble, such as result.model; got {type(model).__name__}."
+        )
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        "kind": type(model).__name__,
+        "flat": model.flat._asdict(),
+        "names": model.names._asdict(),
+    }
+    target = Path(path).resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            np.savez(file, header=json.dumps(header), **_named_leaves(model))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str]) -> Model | Ensemble:
+    """Read what `save` wrote. A float64 model stays float64 only if `jax_enable_x64` is on.
+
+    Raises:
+        ValueError: if the file is damaged, is not a cemjax model, or is from a newer release.
+    """
+    unreadable = KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error
+    with open(path, "rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                header = json.loads(archive["header"].item())
+                if header["format"] != FORMAT:
+                    raise ValueError(f"its format is {header['format']!r}")
+                model = _assemble(header, archive) if header["version"] <= VERSION else None
+        except (*unreadable, OSError, NotImplementedError) as error:
+            raise ValueError(f"{path} is not a cemjax model, or is damaged: {error}") from error
+    if model is None:
+        raise ValueError(
+            f"{path} has format version {header['version']}, but this release reads up to "
+            f"{VERSION}. Upgrade cemjax."
+        )
+    return model
+
+
+def _assemble(header: dict[str, Any], archive: Any) -> Model | Ensemble:
+    layout = _LAYOUTS[header["kind"]]
+    axes = _named_leaves(layout)
+    arrays = {name: archive[name] for name in axes}
+    if any(array.dtype not in (np.float32, np.float64) for array in arrays.values()):
+        raise ValueError("its arrays are not floats")
+    first = (0,) * (arrays["whitening.rotation"].ndim - 2)
+    sizes = check_shapes(
+        {name: array[first] for name, array in arrays.items()}, list(axes.values())
+    )
+    if sizes["t"] != sizes["x"] + 1 or sizes["f"] not in (1, sizes["t"], n_features(sizes["x"])):
+        raise ValueError("its arrays disagree about the number of inputs")
+
+    model = jax.tree.structure(layout).unflatten(arrays.values())
+    names = Names(**{side: given and tuple(given) for side, given in header["names"].items()})
+    return dataclasses.replace(_placed(model), flat=Flat(**header["flat"]), names=names)
+
+
+def _placed(model: Any) -> Any:
+    """On the device. With x64 off that means float32, so a float64 model's shifts are split anew."""
+    dtype = jax.dtypes.canonicalize_dtype(model.whitening.rotation.dtype)
+    if dtype != model.whitening.rotation.dtype:
+        x, y = (split_shift(side.origin + side.offset, side.scale) for side in model.whitening[:2])
+        model = dataclasses.replace(model, whitening=model.whitening._replace(x=x, y=y))
+    return jax.device_put(cast(model, dtype))

@@ -1,0 +1,94 @@
+"""Meshes, several processes, and what a GPU or TPU would be given."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+from samples import wave
+
+import cemjax
+
+X, Y = wave(10_001)
+CPUS = jax.devices("cpu")
+
+
+def assert_same_path(found, expected):
+    np.testing.assert_allclose(found[..., :6], expected[..., :6], atol=1e-4)
+    np.testing.assert_allclose(found[..., -1], expected[..., -1], atol=2e-3)
+
+
+def test_rows_split_over_a_mesh_give_the_same_fit():
+    mesh = jax.make_mesh((2, 2), ("a", "b"), devices=CPUS)
+    found, expected = cemjax.fit(0, X, Y, 4, mesh=mesh), cemjax.fit(0, X, Y, 4)
+    assert_same_path(found.history.objective, expected.history.objective)
+    assert cemjax.log_prob(found.model, X, Y).mean() == pytest.approx(
+        found.log_likelihood, abs=1e-5
+    )
+
+
+def test_only_statistics_cross_between_devices():
+    mesh = jax.make_mesh((4,), ("data",), devices=CPUS)
+    x, y = jax.device_put((X[:10_000], Y[:10_000]), NamedSharding(mesh, PartitionSpec("data")))
+    program = jax.jit(lambda x, y: cemjax.fit(0, x, y, 4, mesh=mesh)).lower(x, y).compile()
+    text = program.as_text()
+    assert not re.search(r"(all-gather|all-to-all|collective-permute)[\w-]*\(", text)
+    shapes = [
+        shape
+        for line in re.findall(r"= (.*) all-reduce[\w-]*\(", text)
+        for shape in re.findall(r"\[([\d,]+)\]", line)
+    ]
+    assert 0 < max(np.prod(json.loads(f"[{shape}]")) for shape in shapes) < 100
+    expected = cemjax.fit(0, X[:10_000], Y[:10_000], 4)
+    assert_same_path(np.asarray(program(x, y).history.objective), expected.history.objective)
+
+
+def test_sets_split_over_a_mesh_give_the_same_fits():
+    xs, ys = X[:3500].reshape(7, 500, 2), Y[:3500].reshape(7, 500)
+    found = cemjax.fit_many(0, xs, ys, 4, mesh=jax.make_mesh((4,), ("sets",), devices=CPUS))
+    for i in (0, 6):
+        expected = cemjax.fit(jax.random.fold_in(jax.random.key(0), i), xs[i], ys[i], 4)
+        assert_same_path(found[i].history.objective, expected.history.objective)
+
+
+def test_two_processes_fit_their_rows_together():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    script = Path(__file__).with_name("two_hosts.py")
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, script, str(port), str(index)], stdout=subprocess.PIPE, env=environment
+        )
+        for index in range(2)
+    ]
+    try:
+        outputs = [process.communicate(timeout=200)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    first, second = (np.array(json.loads(output.splitlines()[-1])) for output in outputs)
+    x, y = map(np.concatenate, zip(wave(1000, seed=0), wave(1000, seed=1)))
+    np.testing.assert_array_equal(first, second)
+    assert_same_path(first, cemjax.fit(0, x, y, 4).history.objective)
+
+
+@pytest.mark.parametrize("method", ["accelerated", "cem", "thesis", "em"])
+def test_a_fit_lowers_for_accelerators_at_full_precision(method):
+    def fit_and_predict(x, y):
+        return cemjax.predict(cemjax.fit(0, x, y, 3, method=method).model, x).mean()
+
+    rows = jax.ShapeDtypeStruct((100_000, 2), np.float32)
+    exported = jax.export.export(jax.jit(fit_and_predict), platforms=["cuda", "tpu"])(rows, rows)
+    text = exported.mlir_module()
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    assert len(products) > 10
+    assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
+    assert not re.search(r"custom_call|stablehlo\.(send|recv|infeed|outfeed)|xf64", text)

@@ -1,0 +1,242 @@
+"""Awkward but ordinary data, under default settings in float32, through each way to fit."""
+
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from samples import score, unconverged, wave
+from scipy import stats
+
+import cemjax
+from cemjax import Prior, StrayRowWarning
+from cemjax.sklearn import CEMRegressor
+
+(X, Y), (X_TEST, Y_TEST) = wave(), wave(seed=1)
+RNG = np.random.default_rng(2)
+
+
+def streamed(x, y, weights=None):
+    weights = np.ones(len(y)) if weights is None else weights
+    parts = [(x[rows], y[rows], weights[rows]) for rows in (np.s_[:700], np.s_[700:])]
+    return cemjax.fit_stream(0, lambda: parts, 4).model
+
+
+FITTERS = {
+    "fit": lambda x, y, weights=None: cemjax.fit(0, x, y, 4, weights=weights).model,
+    "many": lambda x, y, weights=None: (
+        cemjax.fit_many(0, [x], [y], 4, weights=None if weights is None else [weights])[0].model
+    ),
+    "stream": streamed,
+    "regressor": lambda x, y, weights=None: CEMRegressor(4, 0).fit(x, y, weights).model_,
+    "ensemble": lambda x, y, weights=None: (
+        cemjax.fit_ensemble(0, x, y, weights=weights, effort=0.15).model
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=FITTERS)
+def fitter(request):
+    return FITTERS[request.param]
+
+
+@pytest.fixture(scope="module")
+def base():
+    found = score(FITTERS["fit"](X, Y), X_TEST, Y_TEST)
+    truth = stats.norm(np.sin(1.5 * X_TEST[:, 0]), 0.05 + 0.06 * (X_TEST[:, 0] + 3))
+    assert found > truth.logpdf(Y_TEST).mean() - 0.07
+    return found
+
+
+@pytest.mark.parametrize(
+    ("on_x", "on_y", "log_factor"),
+    [
+        (lambda x: x * [1e20, 1e-20], lambda y: y * 1e-20, np.log(1e-20)),
+        (lambda x: x + 1.7e9, lambda y: y + 1.7e9, 0),
+        (lambda x: np.float32(x + 1e4), lambda y: np.float32(y * 1e20), np.log(1e20)),
+        (lambda x: x[:, [0, 0]], lambda y: np.float32(y + 1e4), 0),
+        (lambda x: x * [1, 1e-16] + [0, 1], lambda y: y, 0),
+    ],
+    ids=["scaled", "timestamps", "float32", "repeated", "constant-up-to-rounding"],
+)
+def test_units_and_redundant_columns_change_nothing(fitter, base, on_x, on_y, log_factor):
+    model = fitter(on_x(X), on_y(Y))
+    assert score(model, on_x(X_TEST), on_y(Y_TEST)) + log_factor == pytest.approx(base, abs=0.06)
+
+
+@pytest.mark.parametrize(("column", "distance"), [(0, 1e3), (1, -1e6), (2, 1e3), (2, 1e6)])
+def test_one_far_row_is_named_and_does_no_harm(fitter, base, column, distance):
+    rows = np.column_stack([X, Y])
+    rows[123, column] = distance * rows[:, column].std()
+    with pytest.warns(StrayRowWarning, match="row 123 "):
+        model = fitter(rows[:, :2], rows[:, 2])
+    assert score(model, X_TEST, Y_TEST) > base - 0.05
+
+
+def test_absent_rows_and_normalised_weights(fitter, base):
+    x, y, weights = X.copy(), Y.copy(), np.full(2000, 1e-4)
+    x[::10], y[5::10], weights[::5] = np.nan, 1e30, 0
+    assert score(fitter(x, y, weights), X_TEST, Y_TEST) > base - 0.05
+
+
+def test_a_column_constant_in_training_is_ignored(fitter):
+    model = fitter(X * [1, 0] + [0, 5], Y)
+    means = [cemjax.predict(model, X_TEST * [1, 0] + [0, value]).mean() for value in (5, -1e6)]
+    np.testing.assert_allclose(*means, atol=1e-5)
+
+
+def test_tied_targets_give_no_spikes(fitter):
+    with unconverged():
+        model = fitter(X, np.round(2 * Y))
+    assert np.sqrt(cemjax.predict(model, X_TEST).covariances).min() > 0.28
+
+
+def test_tiny_noise_is_resolved(fitter):
+    noise = 1e-4 * RNG.normal(size=(2, 2000))
+    with unconverged():
+        model = fitter(X, abs(X[:, 0]) + X[:, 1] / 2 + noise[0])
+    found = score(model, X_TEST, abs(X_TEST[:, 0]) + X_TEST[:, 1] / 2 + noise[1])
+    assert found > stats.norm(scale=1e-4).logpdf(noise[1]).mean() - 0.2
+
+
+TWO_ROWS = X[np.arange(2000) % 2]
+DEGENERATE = {
+    "constant": (X, np.full(2000, 3.7)),
+    "linear": (X, X @ [2, -1] + 5),
+    "two-rows": (TWO_ROWS, Y[np.arange(2000) % 2]),
+}
+
+
+@pytest.mark.parametrize("case", DEGENERATE)
+def test_degenerate_targets_give_the_right_means(fitter, case):
+    x, y = DEGENERATE[case]
+    with unconverged():
+        models = fitter(x, y), cemjax.fit(0, x, y, 4, prior=Prior.flat()).model
+    for model in models:
+        np.testing.assert_allclose(cemjax.predict(model, x).mean(), y, atol=2e-3)
+        assert np.isfinite(cemjax.log_prob(model, x, y)).all()
+
+
+@pytest.mark.parametrize("prior", [None, Prior.flat()], ids=["default", "flat"])
+@pytest.mark.parametrize("method", ["accelerated", "cem", "em"])
+def test_repeated_outputs(prior, method):
+    y = np.column_stack([Y, Y])
+    with unconverged():
+        result = cemjax.fit(0, X, y, 4, prior=prior, method=method)
+    assert result.status < cemjax.Status.NUMERICAL_FAILURE
+    errors = cemjax.predict(result.model, X_TEST).mean() - np.sin(1.5 * X_TEST[:, :1])
+    assert np.sqrt(np.mean(errors**2)) < 0.25
+
+
+def test_rare_levels_and_collinear_columns(base):
+    def widened(x, levels):
+        return np.column_stack([x, x @ [1, 2], np.eye(5)[levels]])
+
+    levels = np.concatenate([RNG.integers(2, size=1996), [2, 2, 2, 3]])
+    for fitter in (FITTERS["fit"], FITTERS["ensemble"]):
+        model = fitter(widened(X, levels), Y)
+        assert score(model, widened(X_TEST, levels % 2), Y_TEST) > base - 0.1
+        for rare in (2, 3, 4):
+            assert score(model, widened(X_TEST, np.full(2000, rare)), Y_TEST) > base - 1
+
+
+def test_many_irrelevant_columns(base):
+    x, y = wave(5000)
+    noise = RNG.uniform(-3, 3, (7000, 98))
+    model = cemjax.fit(0, np.hstack([x, noise[:5000]]), y, 4).model
+    assert score(model, np.hstack([X_TEST, noise[5000:]]), Y_TEST) > base - 0.25
+
+
+def test_a_hundred_inputs_with_256_components():
+    x = RNG.normal(size=(512, 100))
+    with unconverged():
+        objective = cemjax.fit(0, x, np.sin(x[:, 0]), 256, max_iter=2).history.objective
+    assert objective[2] > objective[0]
+
+
+@pytest.mark.parametrize("n_rows", [1, 2, 4, 12])
+def test_fewer_rows_than_columns_or_components(n_rows):
+    x, y = RNG.normal(size=(1000, 20)), RNG.normal(size=1000)
+    with unconverged():
+        assert np.isfinite(score(FITTERS["fit"](x[:n_rows], y[:n_rows]), x, y))
+    found = score(cemjax.fit_ensemble(0, x[:n_rows], y[:n_rows]).model, x[12:], y[12:])
+    assert np.isfinite(found)
+    if n_rows > 2:
+        marginal = stats.norm(y[:n_rows].mean(), y[:n_rows].std()).logpdf(y[12:]).mean()
+        assert found > marginal - 0.5
+
+
+@pytest.mark.parametrize("skewed", ["x", "y", "x-linear"])
+def test_an_ensemble_on_log_normal_data_is_no_worse_than_a_line(skewed):
+    z, noise = RNG.normal(size=(6000, 2)), 0.5 * RNG.normal(size=6000)
+    x = z if skewed == "y" else np.exp(1.5 * z)
+    y = {"x": z[:, 0] + noise, "y": np.exp(z[:, 0] + 2 * noise), "x-linear": x[:, 0] + noise}[
+        skewed
+    ]
+    design = np.column_stack([np.ones(6000), x])
+    residuals = y - design @ np.linalg.lstsq(design[:2000], y[:2000])[0]
+    line = stats.norm(scale=residuals[:2000].std()).logpdf(residuals[2000:]).mean()
+    assert score(cemjax.fit_ensemble(0, x[:2000], y[:2000]).model, x[2000:], y[2000:]) > line - 0.01
+
+
+def test_a_real_far_mode_is_kept():
+    y = Y + 1e3 * (np.arange(2000) % 50 == 0)
+    assert cemjax.predict(FITTERS["fit"](X, y), X).mean().mean() == pytest.approx(20, abs=1)
+
+
+def early_path(x, y, **options):
+    """Rounding grows along a fit, so exact properties are checked on its first steps."""
+    with unconverged():
+        return np.asarray(cemjax.fit(0, x, y, 4, tol=1e9, **options).history.objective[:5])
+
+
+@given(
+    scales=arrays(float, 3, elements=st.floats(-20, 20)),
+    shifts=arrays(float, 3, elements=st.floats(-1e8, 1e8)),
+)
+def test_rescaling_and_shifting_change_only_the_jacobian(scales, shifts):
+    rows = (np.column_stack([X, Y]) + shifts) * 10**scales
+    found = early_path(rows[:, :2], rows[:, 2]) + np.log(10) * scales[2]
+    np.testing.assert_allclose(found, early_path(X, Y), atol=2e-3)
+
+
+@given(seed=st.integers(0, 2**31))
+def test_row_order_does_not_matter_from_a_given_start(seed):
+    order, start = np.random.default_rng(seed).permutation(2000), cemjax.initialize(seed, X, Y, 4)
+    found = early_path(X[order], Y[order], init=start)
+    np.testing.assert_allclose(found, early_path(X, Y, init=start), atol=1e-4)
+
+
+@given(seed=st.integers(0, 2**31))
+def test_weights_equal_repetition(seed):
+    counts = np.random.default_rng(seed).choice([0, 0, 0, 0, 1, 3], 2000)
+    expected = early_path(X.repeat(counts, 0), Y.repeat(counts))
+    np.testing.assert_allclose(early_path(X, Y, weights=counts), expected, atol=1e-3)
+
+
+@settings(max_examples=150)
+@given(
+    rows=arrays(
+        np.float32,
+        st.tuples(st.integers(1, 40), st.just(3)),
+        elements=st.floats(width=32, allow_nan=False, allow_infinity=False),
+    ),
+    flat=st.booleans(),
+)
+def test_no_finite_input_gives_nan_with_a_good_status(rows, flat):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", StrayRowWarning)
+        warnings.simplefilter("ignore", cemjax.ConvergenceWarning)
+        try:
+            result = cemjax.fit(0, rows[:, :2], rows[:, 2], 4, prior=Prior.flat() if flat else None)
+        except ValueError as error:
+            refusal = str(error)
+        else:
+            refusal = None
+    if refusal is not None:
+        assert "too large or too small" in refusal
+    elif result.status < cemjax.Status.NUMERICAL_FAILURE:
+        assert np.isfinite(result.log_likelihood)
+        assert not np.isnan(cemjax.log_prob(result.model, rows[:, :2], rows[:, 2])).any()

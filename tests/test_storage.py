@@ -1,0 +1,111 @@
+import dataclasses
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from samples import random_parameters, wave
+
+import cemjax
+from cemjax import storage
+
+FIXTURES = Path(__file__).parent / "fixtures"
+X, Y = wave(200)
+FRAME = pd.DataFrame(X + 1.7e9, columns=["température", "=a,'b'"])
+MODEL = cemjax.initialize(0, FRAME, pd.Series(Y, name="y $"), 3, gate="linear")
+
+
+@pytest.fixture
+def path(tmp_path):
+    cemjax.save(tmp_path / "model", MODEL)
+    return tmp_path / "model"
+
+
+def rewrite(path, header=None, **arrays):
+    with np.load(path) as archive:
+        contents = dict(archive)
+    contents["header"] = json.dumps({**json.loads(contents["header"].item()), **(header or {})})
+    with path.open("wb") as file:
+        np.savez(file, **{**contents, **arrays})
+
+
+def test_the_round_trip_is_exact(path):
+    batch = jax.tree.map(lambda leaf: np.stack([leaf, leaf]), MODEL)
+    for model in (MODEL, batch, cemjax.load(FIXTURES / "ensemble-v1.npz")):
+        cemjax.save(path, model)
+        loaded = cemjax.load(path)
+        jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), loaded, model)
+        assert loaded.names == model.names
+    assert [each.name for each in path.parent.iterdir()] == ["model"]
+
+
+def test_a_loaded_model_checks_column_order(path):
+    with pytest.raises(ValueError, match="another order"):
+        cemjax.predict(cemjax.load(path), FRAME.iloc[:, ::-1])
+
+
+def test_a_float64_model_keeps_its_shift_when_loaded_as_float32(path):
+    with jax.enable_x64(True):
+        model = cemjax.initialize(0, FRAME, Y, 3)
+        cemjax.save(path, model)
+        assert cemjax.load(path).gates.coefficients.dtype == np.float64
+        expected = np.asarray(cemjax.log_prob(model, FRAME, Y))
+    np.testing.assert_allclose(cemjax.log_prob(cemjax.load(path), FRAME, Y), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["model", "ensemble"])
+def test_version_1_files_always_load(kind):
+    """Never rewrite these files: they stand for those that users hold."""
+    model = cemjax.load(FIXTURES / f"{kind}-v1.npz")
+    recorded = json.loads((FIXTURES / "v1.json").read_text())
+    assert model.names == (("speed", "load"), ("wear",))
+    found = cemjax.log_prob(model, recorded["x"], recorded["y"])
+    np.testing.assert_allclose(found, recorded[kind], atol=1e-4)
+
+
+def test_damaged_and_foreign_files_are_refused(path):
+    whole = path.read_bytes()
+    for contents in (b"", b"x,y\n1,2\n", whole[:-30], whole[:200] + b"\1\2\3" + whole[203:]):
+        path.write_bytes(contents)
+        with pytest.raises(ValueError, match="not a cemjax model, or is damaged"):
+            cemjax.load(path)
+    path.write_bytes(whole)
+    rewrite(path, **{"experts.sharpness": np.zeros((2, 1), np.float32)})
+    with pytest.raises(ValueError, match="sharpness must have shape"):
+        cemjax.load(path)
+
+
+def test_a_newer_format_is_refused(path):
+    rewrite(path, {"version": storage.VERSION + 1, "kind": "Forest"})
+    with pytest.raises(ValueError, match="Upgrade cemjax"):
+        cemjax.load(path)
+
+
+@dataclasses.dataclass
+class Touch:
+    path: Path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_a_pickle_is_never_run(path):
+    rewrite(path, **{"gates.coefficients": np.array([Touch(path.with_name("ran"))])})
+    with pytest.raises(ValueError, match="damaged"):
+        cemjax.load(path)
+    assert not path.with_name("ran").exists()
+
+
+def test_an_interrupted_save_leaves_the_old_file(path, monkeypatch):
+    def interrupt(file, **arrays):
+        file.write(b"PK")
+        raise KeyboardInterrupt
+
+    before = path.read_bytes()
+    monkeypatch.setattr(np, "savez", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        cemjax.save(path, cemjax.Model.from_parameters(random_parameters(np.random.default_rng(0))))
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
