@@ -1,6 +1,5 @@
 """Training data at the edge: checked once, centred in its own precision, and packed in tables."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from cemjax.arrays import column_names, require_finite, require_names, stays_on_device, to_floats
 from cemjax.model import Flat, Names
-from cemjax.status import StrayRowWarning
+from cemjax.status import StrayRowWarning, warn
 from cemjax.table import Table
 
 
@@ -21,6 +20,7 @@ class Data(NamedTuple):
         x, y, weights: (N, Dx), (N, Dy), and (N,) or `None`.
         held_out: whether the rows are only scored.
         first_row: the number that messages give to row 0.
+        numbers: the user's numbers for the rows, if they have been reordered.
     """
 
     x: Any
@@ -30,6 +30,7 @@ class Data(NamedTuple):
     names: Names
     held_out: bool = False
     first_row: int = 0
+    numbers: np.ndarray | None = None
 
     @property
     def n_rows(self) -> int:
@@ -130,6 +131,26 @@ def require_rows(data: Data) -> None:
         raise ValueError("weights are all zero, so there are no rows to fit.")
 
 
+def distinct_rows(data: Data) -> Data:
+    """Valid rows in a fixed order, with repeats merged into weights.
+
+    Tables that differ only by order, or by weights in place of repetition, come out the same.
+    """
+    numbers = np.flatnonzero(data.present)
+    x, y = data.x[numbers], data.y[numbers]
+    weights = np.ones(len(x)) if data.weights is None else data.weights[numbers].astype(np.float64)
+    weights /= min(1, weights.mean())
+    place = np.zeros(len(x))
+    for index, column in enumerate([*x.T, *y.T]):
+        low, high = np.float64(column.min()), np.float64(column.max())
+        place += (column - low) / (high - low or 1) * np.log(index + np.pi)
+    order = place.argsort()
+    x, y = x[order], y[order]
+    firsts = np.flatnonzero(np.append(True, (x[1:] != x[:-1]).any(1) | (y[1:] != y[:-1]).any(1)))
+    weights = np.add.reduceat(weights[order], firsts)
+    return data._replace(x=x[firsts], y=y[firsts], weights=weights, numbers=numbers[order[firsts]])
+
+
 def choose_origin(data: Data) -> np.ndarray:
     """(..., Dx + Dy) values in the thick of the data, where casting down would lose digits."""
     shape = (*data.x.shape[:-2], data.n_inputs + data.n_outputs)
@@ -204,15 +225,15 @@ def find_strays(data: Data, origin: np.ndarray, fences: Any) -> np.ndarray:
     stray = np.zeros(data.n_rows, bool)
     for column, values in enumerate([*data.x.T, *data.y.T]):
         stray |= (values < low[column]) | (values > high[column])
-    return data.first_row + np.flatnonzero(stray & data.present)
+    rows = np.flatnonzero(stray & data.present)
+    return data.first_row + rows if data.numbers is None else np.sort(data.numbers[rows])
 
 
-def warn_of_strays(rows: Sequence[int], where: str = "", stacklevel: int = 3) -> None:
+def warn_of_strays(rows: Sequence[int], where: str = "") -> None:
     listed = ", ".join(f"row {row}" for row in rows[:10])
     more = f" and {len(rows) - 10} more" if len(rows) > 10 else ""
-    warnings.warn(
+    warn(
         f"Left out of the fit{where}, for lying far beyond all other rows: {listed}{more} (counting "
         "from 0). If the values are right, transform their column, for instance by a logarithm.",
         StrayRowWarning,
-        stacklevel=stacklevel,
     )

@@ -15,6 +15,7 @@ from cemjax.methods.cem import GateStep
 from cemjax.methods.steps import maximize_experts, score
 from cemjax.model import Model
 from cemjax.options import read_prior
+from cemjax.pilot import fit_line
 from cemjax.prediction import predict
 from cemjax.priors import Penalty, Prior, settle
 from cemjax.statistics import Statistics, Terms, evaluator, gather, sum_blocks
@@ -160,7 +161,8 @@ def _terms(model: Model, old: Model | None, block: Table) -> Terms:
 def _pass(
     model: Model, old: Model | None, table: Table, prior: Array
 ) -> tuple[Statistics, Penalty]:
-    penalty = settle(prior, _whitened(table, model), jnp.ones(model.n_components, bool))
+    rows = _whitened(table, model)
+    penalty = settle(prior, rows, fit_line(rows), jnp.ones(model.n_components, bool))
     return gather(partial(_terms, model, old), model.components, _masked(table)), penalty
 
 

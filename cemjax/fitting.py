@@ -88,13 +88,25 @@ def fit(
     Raises:
         ValueError: naming the argument that is wrong, and why.
     """
-    data = read(x, y, weights)
+    return fit_data(
+        key, read(x, y, weights), n_components, validation, progress, gate=gate, method=method,
+        prior=prior, n_init=n_init, max_iter=max_iter, tol=tol, init=init, anneal=anneal, mesh=mesh,
+    )  # fmt: skip
+
+
+def fit_data(
+    key: ArrayLike,
+    data: Data,
+    n_components: int,
+    validation: Any = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> FitResult:
+    """`fit`, for rows that have been `read`."""
     pieces = [data, *read_validation(validation, data)]
     plan, request, n_init = read_options(
-        key, data, n_components, gate=gate, method=method, prior=prior, n_init=n_init,
-        max_iter=max_iter, tol=tol, init=init, anneal=anneal, stops_early=len(pieces) > 1,
-        mesh=mesh,
-    )  # fmt: skip
+        key, data, n_components, stops_early=len(pieces) > 1, **options
+    )
     on_device = any(piece.on_device for piece in pieces)
     if not data.on_device:
         require_valid(data)
@@ -163,7 +175,7 @@ def read_validation(validation: Any, data: Data) -> list[Data]:
 
 def _report_strays(data: Data, origin: np.ndarray, problem: Problem) -> None:
     if np.asarray(problem.has_strays):
-        warn_of_strays(find_strays(data, origin, problem.units).tolist(), stacklevel=5)
+        warn_of_strays(find_strays(data, origin, problem.units).tolist())
 
 
 def _suits_threads(plan: Plan, data: Data, request: Request) -> bool:

@@ -1,5 +1,7 @@
 """What a whitened sample says about y before any mixture is fitted."""
 
+from typing import NamedTuple
+
 import numpy as np
 from jax import Array
 
@@ -15,32 +17,38 @@ def regress(sample: Table, targets: Array) -> Array:
     weighted = (xt * sample.counts[None]).T
     moments = sample.across(matmul(xt, weighted))
     ridge = jitter(xt.dtype) * (diagonal(moments) + 0.01 * moments[0, 0])
-    return matmul(
-        sample.across(matmul(targets, weighted)), invert_definite(add_diagonal(moments, ridge))
-    )
+    inverse = invert_definite(add_diagonal(moments, ridge))
+    rough = matmul(sample.across(matmul(targets, weighted)), inverse)
+    # A second step, on the residuals, takes back what the ridge and rounding took.
+    return rough + matmul(sample.across(matmul(targets - matmul(rough, xt), weighted)), inverse)
 
 
-def _residuals(sample: Table) -> tuple[Array, Array]:
-    """(Dy, N) residuals of the linear regression, and their (Dy,) sums of squares."""
-    residuals = sample.y - matmul(regress(sample, sample.y), with_intercept(sample.x))
-    return residuals, sample.sum(xp.square(residuals))
+class Line(NamedTuple):
+    """The linear regression of y on x."""
+
+    coefficients: Array  # (Dy, 1 + Dx)
+    residuals: Array  # (Dy, N)
+    variance: Array  # (Dy,)
 
 
-def linear_variance(sample: Table) -> Array:
-    """(Dy,) variances of y about its regression on x; 1 where the rows are too few to tell."""
+def fit_line(sample: Table) -> Line:
+    """Where the rows are too few to pin a line down, it is flat, and the variance is y's own."""
     spare = sample.sum() - (sample.n_inputs + 1)
-    return xp.where(spare > sample.n_inputs + 1, _residuals(sample)[1] / spare, 1)
+    is_pinned = spare > sample.n_inputs + 1
+    coefficients = xp.where(is_pinned, regress(sample, sample.y), 0)
+    residuals = sample.y - matmul(coefficients, with_intercept(sample.x))
+    variance = xp.where(is_pinned, sample.sum(xp.square(residuals)) / spare, 1)
+    return Line(coefficients, residuals, variance)
 
 
-def relevance(sample: Table) -> Array:
-    """(Dx,) shares, adding up to 1, of how much each input shapes what one line leaves over.
+def relevance(sample: Table, line: Line) -> Array:
+    """(Dx,) shares, adding up to 1, of how much each input shapes what the line leaves over.
 
     An input scores by the variance of the residuals, and of their sizes, that a smooth function
     of it explains beyond chance. Without evidence the shares are equal.
     """
     total = sample.sum()
-    residuals, squares = _residuals(sample)
-    residuals = xp.clip(residuals / xp.sqrt(squares / total + 1e-8)[:, None], -4, 4)
+    residuals = xp.clip(line.residuals / xp.sqrt(line.variance + 1e-8)[:, None], -4, 4)
     targets = xp.concatenate([residuals, abs(residuals)])
     targets -= (sample.sum(targets) / total)[:, None]
     targets /= xp.sqrt(sample.sum(xp.square(targets)) / total + 1e-2)[:, None]

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from cemjax import xp
 from cemjax.components import Components, Experts, Gates
-from cemjax.pilot import linear_variance, rounding_variance
+from cemjax.pilot import Line, rounding_variance
 from cemjax.table import Table
 
 
@@ -67,20 +67,25 @@ class Penalty(NamedTuple):
         halved = xp.where(i == j, quadratic, quadratic / 2)
         return xp.where(j == 0, constant, xp.where(i == 0, linear, halved))
 
+    def slope_precisions(self, experts: Experts) -> Array:
+        """(1 + Dx,) about zero. A little on the intercept keeps an emptied expert near the data."""
+        is_slope = np.arange(experts.coefficients.shape[-1]) > 0
+        return xp.where(is_slope, self.slope, xp.minimum(self.slope, 0.01))
+
     def of_gates(self, gates: Gates, n_inputs: int) -> Array:
         spread, _ = self.deviations(gates.coefficients)
         return -0.5 * (self.gate_precisions(n_inputs, spread.shape[-1]) * xp.square(spread)).sum()
 
     def of_experts(self, experts: Experts) -> Array:
-        slopes = experts.coefficients[..., 1:]
-        spread, _ = self.deviations(slopes)
-        ridge = self.slope * xp.square(slopes) + self.slope_spread * xp.square(spread)
+        spread, _ = self.deviations(experts.coefficients[..., 1:])
+        ridge = self.slope_precisions(experts)[None, None] * xp.square(experts.coefficients)
+        ridge = ridge.sum(-1) + self.slope_spread * xp.square(spread).sum(-1)
         # Pooled pseudo-rows score each output's own residual, so that the pool stays in scale.
         relative, _ = self.deviations(experts.sharpness)
         pooled = self.noise_pooling * (1 - xp.exp(2 * relative)) / 2
         fixed = (1 - self.noise_pooling) * experts.sharpness
         fixed -= 0.5 * (xp.square(experts.factor) * self.noise_variance[None, None]).sum(-1)
-        each = self.noise_count * (pooled + fixed) - 0.5 * ridge.sum(-1)
+        each = self.noise_count * (pooled + fixed) - 0.5 * ridge
         return xp.where(self.active[:, None], each, 0).sum()
 
     def log_prior(self, components: Components) -> Array:
@@ -98,7 +103,7 @@ def encode(prior: Prior | None) -> ArrayLike:
     return xp.stack(xp.broadcast_arrays(*map(xp.asarray, fields)), -1)
 
 
-def settle(encoded: Array, sample: Table, active: Array) -> Penalty:
+def settle(encoded: Array, sample: Table, line: Line, active: Array) -> Penalty:
     """Fill in the defaults of an encoded prior from a whitened sample."""
     dtype = sample.values.dtype
     asked = Prior(*encoded.astype(dtype))
@@ -111,7 +116,7 @@ def settle(encoded: Array, sample: Table, active: Array) -> Penalty:
     linear = given(asked.gate_linear, 0.02 + 2 * crowding)
     quadratic = given(asked.gate_quadratic, 3 + 60 * size * crowding)
     slope = given(asked.slope, 0.5)
-    unpooled = linear_variance(sample) * xp.minimum(crowding, 1) ** 2
+    unpooled = line.variance * xp.minimum(crowding, 1) ** 2 * xp.minimum(5 * crowding, 1)
     numerical_floor = float(np.finfo(dtype).eps) ** 1.5
     floor = xp.maximum(given(asked.noise_floor, rounding_variance(sample)), numerical_floor)
     return Penalty(

@@ -1,7 +1,6 @@
 """What a fit returns."""
 
 import dataclasses
-import warnings
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,7 +10,7 @@ from jax import Array
 from cemjax.components import Gates
 from cemjax.conversion import Joint, join
 from cemjax.model import Flat, Model, Names
-from cemjax.status import ConvergenceWarning, Status
+from cemjax.status import ConvergenceWarning, Status, warn
 from cemjax.summary import Summary, summarize_fit
 from cemjax.trees import in_float64, is_traced
 
@@ -108,7 +107,7 @@ class FitResult:
         )
 
 
-def warn_unless_converged(result: FitResult, stacklevel: int = 3) -> None:
+def warn_unless_converged(result: FitResult) -> None:
     status = np.asarray(result.status)
     failed = np.flatnonzero(~np.asarray(result.converged))
     if len(failed):
@@ -117,4 +116,4 @@ def warn_unless_converged(result: FitResult, stacklevel: int = 3) -> None:
             message = (
                 f"{len(failed)} of {status.size} fits did not converge. Fit {failed[0]}: {message}"
             )
-        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
+        warn(message, ConvergenceWarning)

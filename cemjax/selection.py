@@ -196,7 +196,7 @@ def fit_reweighted(
 def report_strays(data: Data, outcome: Outcome) -> None:
     if outcome.has_strays.any():
         fences = take(outcome, outcome.has_strays.argmax())
-        warn_of_strays(find_strays(data, choose_origin(data), fences).tolist(), stacklevel=4)
+        warn_of_strays(find_strays(data, choose_origin(data), fences).tolist())
 
 
 def number_units(data: Data, labels: Any, name: str = "groups") -> tuple[np.ndarray, int]:

@@ -17,14 +17,16 @@ except ImportError as error:
 
 from cemjax.arrays import column_names, to_floats
 from cemjax.components import GateKind
+from cemjax.data import distinct_rows
 from cemjax.ensemble.building import fit_ensemble
 from cemjax.ensemble.search import N_PASSES
-from cemjax.fitting import fit
+from cemjax.fitting import fit_data
 from cemjax.mixture import Mixture
 from cemjax.model import Names
 from cemjax.options import MAX_ITER, TOL
 from cemjax.prediction import predict
 from cemjax.priors import Prior
+from cemjax.selection import read_on_host
 
 __all__ = ["CEMRegressor", "log_likelihood_scorer"]
 
@@ -87,7 +89,9 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             self.n_iter_ = N_PASSES
         else:
             options = {name: getattr(self, name) for name in _FIT_OPTIONS}
-            self.result_ = fit(seed, X, y, weights=sample_weight, **options)
+            self.result_ = fit_data(
+                seed, distinct_rows(read_on_host(X, y, sample_weight)), **options
+            )
             self.n_iter_ = int(self.result_.n_iter)
         inputs = tuple(getattr(self, "feature_names_in_", ())) or None
         self.model_ = dataclasses.replace(self.result_.model, names=Names(inputs, outputs))

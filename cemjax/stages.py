@@ -12,6 +12,7 @@ from cemjax.bells import narrowed
 from cemjax.components import Gates
 from cemjax.loop import Plan, State
 from cemjax.model import Model
+from cemjax.pilot import fit_line
 from cemjax.priors import Penalty, settle
 from cemjax.result import FitResult, History
 from cemjax.starts import from_clusters, from_model
@@ -62,14 +63,15 @@ def begin(
     dtype = surveyed.sample.values.dtype
     units, sample = choose_units(surveyed, request.origin)
     active = np.arange(plan.n_components) < request.n_active
-    penalty = settle(request.prior, sample, active)
+    line = fit_line(sample)
+    penalty = settle(request.prior, sample, line, active)
     strengths = request.prior if plan.method.penalizes_gates else request.prior[2:]
     if not plan.method.penalizes_gates:
         penalty = penalty._replace(gate=0 * penalty.gate)
 
     if request.init is None:
         emphasis = _emphasis(plan, index).astype(dtype)
-        components = from_clusters(request.key, index, sample, active, plan.gate, emphasis)
+        components = from_clusters(request.key, index, sample, line, active, plan.gate, emphasis)
     else:
         components = from_model(request.init, surveyed.sample, sample, units.whitening, plan.gate)
     state = loop.start(plan, components, penalty, n_scores, request.beta)

@@ -5,9 +5,9 @@ from jax import Array
 
 from cemjax import xp
 from cemjax.components import ABSENT, Components, Experts, GateKind, Gates
-from cemjax.linalg import matmul, sandwich
+from cemjax.linalg import add_diagonal, diagonal, inverse_cholesky, jitter, matmul, sandwich
 from cemjax.model import Model
-from cemjax.pilot import regress, relevance
+from cemjax.pilot import Line, regress, relevance
 from cemjax.table import Table
 from cemjax.trees import cast
 from cemjax.whitening import Whitening
@@ -52,9 +52,15 @@ def _seeds(key: Array, index: Array, sample: Table, points: Array, n_components:
 
 
 def from_clusters(
-    key: Array, index: Array, sample: Table, active: Array, gate: GateKind, emphasis: Array
+    key: Array,
+    index: Array,
+    sample: Table,
+    line: Line,
+    active: Array,
+    gate: GateKind,
+    emphasis: Array,
 ) -> Components:
-    """The spherical joint mixture that k-means finds, conditioned on x.
+    """A gate on each cluster that k-means finds, and an expert that is `line` moved onto it.
 
     Args:
         index: the number of the start.
@@ -62,40 +68,47 @@ def from_clusters(
         emphasis: how much all of y counts in a distance, against all of x.
     """
     n_inputs, n_outputs = sample.n_inputs, len(sample.y)
-    shares = relevance(sample)
+    shares = relevance(sample, line)
     stretch = xp.sqrt(xp.concatenate([shares, xp.full(n_outputs, emphasis / n_outputs)]))[:, None]
     # Clipping keeps seeds from being spent on single rows in a heavy tail.
     points = xp.clip(sample.values, -4, 4) * stretch
 
-    def lloyd(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        centres, *_ = carry
+    def assign(centres: Array) -> tuple[Array, Array, Array]:
+        """(M, N) weights of the rows in each cluster, their (M,) sums, and (N,) distances."""
         distances = xp.where(active[:, None], _distances(centres, points), np.inf)
-        closest = distances.min(0, keepdims=True)
-        members = xp.where(distances == closest, sample.counts[None], 0)
-        counts = sample.across(members.sum(-1)) + 1e-3
-        sums = sample.across(matmul(points, members.T)) + 1e-3 * centres
-        return sums / counts[None], counts, sample.sum(closest[0]) / sample.sum()
+        closest = distances.min(0)
+        members = xp.where(distances == closest[None], sample.counts[None], 0)
+        return members, sample.across(members.sum(-1)) + 1e-3, closest
 
-    centres = _seeds(key, index, sample, points, len(active))
-    centres, counts, scatter = xp.iterate(
-        N_LLOYD_STEPS, lloyd, (centres, xp.zeros_like(centres[0]), np.zeros((), points.dtype))
-    )
+    def lloyd(_: Array, centres: Array) -> Array:
+        members, counts, _ = assign(centres)
+        return (sample.across(matmul(points, members.T)) + 1e-3 * centres) / counts[None]
+
+    centres = xp.iterate(N_LLOYD_STEPS, lloyd, _seeds(key, index, sample, points, len(active)))
+    members, counts, closest = assign(centres)
     dimensions = 1 / xp.square(shares).sum() + n_outputs
-    variance = SOFTNESS * xp.maximum(scatter, 0.02) / dimensions
-    mu, nu = centres[:n_inputs].T, (centres / stretch)[n_inputs:].T
+    variance = SOFTNESS * xp.maximum(sample.sum(closest) / sample.sum(), 0.02) / dimensions
 
     # The gates share one Sigma, so its quadratic cancels and they start out linear.
+    mu = centres[:n_inputs].T
     pull = mu / variance * (gate != "constant")
     height = xp.where(active, xp.log(counts) - (pull * mu).sum(-1) / 2, ABSENT)
-    pull *= stretch[:n_inputs].T
-    linear = Gates(xp.concatenate([height[:, None], pull], -1))
-    experts = Experts(
-        xp.pad(nu[..., None], ((0, 0), (0, 0), (0, n_inputs))),
-        xp.full_like(nu, -0.5) * xp.log(variance * n_outputs / emphasis),
-        xp.zeros((*nu.shape, n_outputs), nu.dtype),
-    )
+    linear = Gates(xp.concatenate([height[:, None], pull * stretch[:n_inputs].T], -1))
     gates = Gates.from_quadratic(linear.quadratic(n_inputs), gate)
-    return cast(Components(experts, gates), sample.values.dtype)
+    return cast(Components(_moved(sample, line, members, counts), gates), sample.values.dtype)
+
+
+def _moved(sample: Table, line: Line, members: Array, counts: Array) -> Experts:
+    """Copies of `line` through each cluster, with the covariance of the residuals about them."""
+    sums = sample.across(matmul(members, line.residuals.T))
+    shifts = sums / counts[:, None]
+    scatter = sample.across(matmul(line.residuals * sample.weights, line.residuals.T))
+    within = SOFTNESS * (scatter - 0.99 * matmul(shifts.T, sums)) / sample.sum()
+    least = jitter(within.dtype)
+    factor = inverse_cholesky(add_diagonal(within, 100 * least * diagonal(within) + least**2))
+    moves = xp.pad(shifts[..., None], ((0, 0), (0, 0), (0, sample.n_inputs)))
+    factors = xp.broadcast_to(factor, (len(counts), *factor.shape))
+    return Experts.from_factor(line.coefficients[None] + moves, factors)
 
 
 def from_model(
@@ -110,7 +123,6 @@ def from_model(
     old_x = old.inputs(centred.x + (new.x.origin - old.x.origin)[:, None])
     old_x = xp.where(whitened.counts[None] > 0, old_x, 0)
     affine = regress(whitened, old_x)
-    affine += regress(whitened, old_x - affine[:, :1] - matmul(affine[:, 1:], whitened.x))
     intercept = np.eye(1, affine.shape[-1], dtype=affine.dtype)
     lift = xp.concatenate([intercept, affine])
 

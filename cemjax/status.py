@@ -1,6 +1,8 @@
 """How a fit ended, and what to do about it."""
 
 import enum
+import sys
+import warnings
 
 
 class Status(enum.IntEnum):
@@ -50,3 +52,11 @@ class ConvergenceWarning(UserWarning):
 
 class StrayRowWarning(UserWarning):
     """A few rows lie so far from all others that the fit left them out."""
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn, pointing at the first caller outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

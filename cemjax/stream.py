@@ -26,6 +26,7 @@ from cemjax.loop import State
 from cemjax.options import read_options
 from cemjax.progress import progress_bar
 from cemjax.result import FitResult, warn_unless_converged
+from cemjax.sizes import bucket
 from cemjax.statistics import Statistics
 from cemjax.survey import Survey
 from cemjax.table import Table
@@ -135,6 +136,8 @@ class _Source:
         """One pass: `function` of each table and its number of rows, a table for each core."""
         size = chunks.largest_chunk(len(self.origin))
         is_first = self._fingerprint is None
+        if self._fingerprint is not None:
+            size = min(size, bucket(-(-self._fingerprint[0] // n_workers())))
 
         def visit(group: list[Data]) -> tuple[int, int, T]:
             for piece in group if is_first else ():

@@ -12,6 +12,7 @@ from cemjax.components import Components
 from cemjax.data import pack, read
 from cemjax.methods.steps import score
 from cemjax.methods.thesis import log_width
+from cemjax.pilot import fit_line
 from cemjax.priors import encode, settle
 from cemjax.statistics import evaluator, gather
 
@@ -44,7 +45,7 @@ def analytic_gradient(theta):
     table = pack([read(X, Y, WEIGHTS)], np.zeros(4), len(X), 1)
     table = table.with_rows(model.whitening.rows(table.values), xp.asarray(table.weights))
     statistics = gather(evaluator(model.components), model.components, table)
-    penalty = settle(encode(Prior.flat()), table, np.ones(3, bool))
+    penalty = settle(encode(Prior.flat()), table, fit_line(table), np.ones(3, bool))
     gradient: Components = score(model.components, statistics, penalty)[1]
     return pull_back(Model(*gradient, jax.tree.map(xp.zeros_like, model.whitening)))[0]
 

@@ -30,7 +30,7 @@ def test_rows_split_over_a_mesh_give_the_same_fit():
     found, expected = cemjax.fit(0, X, Y, 4, mesh=mesh), cemjax.fit(0, X, Y, 4)
     assert_same_path(found.history.objective, expected.history.objective)
     assert cemjax.log_prob(found.model, X, Y).mean() == pytest.approx(
-        found.log_likelihood, abs=1e-5
+        float(found.log_likelihood), abs=1e-5
     )
 
 

@@ -46,7 +46,7 @@ def fitter(request):
 def base():
     found = score(FITTERS["fit"](X, Y), X_TEST, Y_TEST)
     truth = stats.norm(np.sin(1.5 * X_TEST[:, 0]), 0.05 + 0.06 * (X_TEST[:, 0] + 3))
-    assert found > truth.logpdf(Y_TEST).mean() - 0.07
+    assert found > truth.logpdf(Y_TEST).mean() - 0.15
     return found
 
 

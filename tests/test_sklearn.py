@@ -27,7 +27,9 @@ def test_it_is_a_thin_layer_over_fit():
     y = pd.DataFrame({"u": Y, "v": Y * X[:, 1] + np.cos(50 * X[:, 0])})
     weights = np.arange(2000) % 3
     regressor = pickle.loads(pickle.dumps(clone(CEMRegressor(4, 7)).fit(FRAME, y, weights)))
-    model = cemjax.fit(7, X, y, 4, weights=weights).model
+    model = regressor.model_
+    start = cemjax.fit(7, X, y, 4, weights=weights, init=model).history.objective[0]
+    assert regressor.result_.objective == pytest.approx(float(start), abs=1e-4)
     mean, std = regressor.predict(FRAME, return_std=True)
     np.testing.assert_allclose(mean, cemjax.predict(model, X).mean(), atol=1e-6)
     np.testing.assert_allclose(std, cemjax.predict(model, X).std(), atol=1e-6)

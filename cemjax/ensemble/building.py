@@ -11,13 +11,22 @@ from jax.typing import ArrayLike
 
 from cemjax import chunks, lanes
 from cemjax.components import GateKind
-from cemjax.data import Data, choose_origin, find_strays, pack, require_in_range, warn_of_strays
+from cemjax.data import (
+    Data,
+    choose_origin,
+    distinct_rows,
+    find_strays,
+    pack,
+    require_in_range,
+    warn_of_strays,
+)
 from cemjax.ensemble import calibration, recipes
 from cemjax.ensemble.average import Ensemble, expand
 from cemjax.ensemble.members import Rows
 from cemjax.ensemble.recipes import Recipe
 from cemjax.ensemble.search import Round, Workshop, pooled_information, resized, stack
 from cemjax.ensemble.warp import Warp
+from cemjax.pilot import fit_line
 from cemjax.priors import encode, settle
 from cemjax.progress import Tick, progress_bar
 from cemjax.selection import generator, read_on_host
@@ -32,6 +41,7 @@ N_FOLDS = 5
 ENOUGH_HELD_OUT = 800
 """Folds are fitted until they hold out this many rows."""
 
+FEW_DISTINCT = 64
 MOST_SCORED = 8192
 MOST_INPUTS_FOR_FULL_GATES = 32
 
@@ -84,7 +94,7 @@ def fit_ensemble(
         raise ValueError(f"effort must be a number in (0, 64]; got {effort!r}.")
     check_limits(4, data.n_inputs, data.n_outputs, "linear")
     with progress_bar(progress, "members") as tick, np.errstate(all="ignore"):
-        shop, whitening, warp = _open_workshop(data, generator(key), tick)
+        shop, whitening, warp = _open_workshop(distinct_rows(data), generator(key), tick)
         n_bred = math.ceil(6 * effort)
         n_kept = math.ceil(effort * (32 if shop.rows.n_rows < 4000 else 16))
         tried, shares, information = _search(shop, n_bred)
@@ -124,7 +134,7 @@ def _open_workshop(
     drawn = chunks.sample_of([table], extent.n_rows)
     units, sample = cast(choose_units(Survey(drawn, extent), origin), data.dtype)
     if len(strays := find_strays(data, origin, units)):
-        warn_of_strays(strays.tolist(), stacklevel=4)
+        warn_of_strays(strays.tolist())
 
     standard = sample.with_rows(units.whitening.x.standardize(drawn.x), sample.weights)
     warp = Warp.from_sample(standard)
@@ -137,7 +147,11 @@ def _open_workshop(
     bases[1, :, 0] = -bases[1, :, 1 + n_inputs :] @ rewhitening.x.offset
 
     counts = units.apply(table).counts
-    order = rng.permutation(np.flatnonzero(counts))
+    # A fold takes all the repeats of a row, unless repeats are most of a small table.
+    copies = N_FOLDS if len(counts) <= FEW_DISTINCT and counts.mean() >= N_FOLDS else 1
+    order = rng.permutation(np.repeat(np.flatnonzero(counts), copies))
+    # The recipes' priors are sized for rows of weight near one.
+    counts = counts / max(copies, counts[order].mean() / (2 if copies == 1 else 1e3))
     x, y = np.split(table.values[:, order], [n_inputs])
     values = np.concatenate([expand(units.whitening, warp, x), units.whitening.y.standardize(y)])
     n_rows, capacity = len(order), bucket(len(order))
@@ -149,7 +163,9 @@ def _open_workshop(
     affordable = MAX_MOMENTS // (1 + n_inputs + data.n_outputs) ** 2
     largest = min(recipes.largest_size(n_rows, n_inputs), affordable)
     gate: GateKind = "full" if n_inputs <= MOST_INPUTS_FOR_FULL_GATES else "linear"
-    penalty = settle(encode(None), sample, np.ones(1, bool))
+    line = fit_line(sample)
+    penalty = settle(encode(None), sample, line, np.ones(1, bool))
+    penalty = penalty._replace(noise_variance=line.variance * ((n_inputs + 1) / n_rows) ** 2)
     rows = rows._replace(table=jax.device_put(rows.table))
     return Workshop(rows, bases, penalty, largest, gate, n_scored, rng, tick), units.whitening, warp
 
@@ -177,7 +193,11 @@ def _search(shop: Workshop, n_bred: int) -> tuple[Round, np.ndarray, np.ndarray]
         information = pooled_information(shop.bases, tried, shares)
         parents = take(tried.recipes, recipes.draw(shares, n_bred))
         batch = recipes.mutate(shop.rng, parents, shop.largest)
-    return tried, shares, information
+    # With about as many inputs as rows, held-out rows say little; lean on y's marginal.
+    total = np.asarray(shop.rows.table.counts).sum()
+    doubt = 10 * ((n_inputs + 1) / total) ** 2 / total
+    shares[recipes.MARGINAL_INDEX] += doubt
+    return tried, shares / shares.sum(), information
 
 
 def _calibrate(shop: Workshop, tried: Round, parents: np.ndarray) -> calibration.Calibration:

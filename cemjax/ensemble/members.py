@@ -13,6 +13,7 @@ from cemjax.components import with_intercept
 from cemjax.ensemble.average import Member
 from cemjax.linalg import matmul
 from cemjax.loop import Plan
+from cemjax.pilot import fit_line
 from cemjax.priors import Penalty
 from cemjax.starts import from_clusters
 from cemjax.statistics import evaluator
@@ -66,7 +67,8 @@ def _fit_one(plan: Plan, n_scored: int, together: bool, rows: Rows, order: Order
     table = Table(jnp.concatenate([inputs, rows.table.y]), weights, len(inputs))
     sample, one = _leading(table, n_scored), jnp.ones((), inputs.dtype)
 
-    start = from_clusters(order.key, np.int32(0), sample, order.penalty.active, plan.gate, one)
+    active = order.penalty.active
+    start = from_clusters(order.key, np.int32(0), sample, fit_line(sample), active, plan.gate, one)
     state = loop.start(plan, start, order.penalty, 1, one)
     n_rows = None if together else rows.n_rows
     state = programs.iterate(plan, table, order.penalty, TOL * one, state, n_rows, plan.max_iter)

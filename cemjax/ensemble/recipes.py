@@ -32,6 +32,8 @@ SHARP = _strengths(Prior(0.5, 0.003, 0.05, 0.003, 0.5, 0.3))
 MIDDLE = _strengths(Prior(20, 0.03, 0.3, 0.05, 1, 5))
 SMOOTH = _strengths(Prior(1000, 1, 5, 1, 5, 300))
 MARGINAL = _strengths(Prior(1000, 1, 1e5, 1, 1, 300))
+MARGINAL_INDEX = 0
+"""Where the `first_round` has the recipe that ignores x."""
 
 
 def largest_size(n_rows: float, n_inputs: int) -> int:

@@ -55,9 +55,9 @@ def expert_curvature(experts: Experts, statistics: Statistics, penalty: Penalty)
     """Sum h xt xt' plus the slopes' ridge, which the trace of Omega bounds for vector y."""
     size = experts.coefficients.shape[-1]
     variance = jnp.square(invert_lower(experts.factor)).sum((1, 2))
-    ridge = (penalty.slope + penalty.slope_spread) * variance[:, None]
+    ridge = penalty.slope_precisions(experts) + (jnp.arange(size) > 0) * penalty.slope_spread
     moments = symmetric(statistics.moments, size)
-    return steadied(add_diagonal(moments, jnp.where(jnp.arange(size)[None] > 0, ridge, 0)))
+    return steadied(add_diagonal(moments, ridge[None] * variance[:, None]))
 
 
 def gate_curvature(components: Components, statistics: Statistics, penalty: Penalty) -> Array:
@@ -94,8 +94,10 @@ def gate_direction(gradient: Gates, whitener: Array) -> Gates:
 
 def _coefficient_direction(experts: Experts, gradient: Experts, whitener: Array) -> Array:
     """Weighted least squares, as a correction to the coefficients."""
-    Omega = gram(invert_lower(experts.factor).mT)
-    return matmul(matmul(matmul(Omega, gradient.coefficients), whitener.mT), whitener)
+    # Omega is applied as L (L' G): formed whole, it would lose a nearly repeated output.
+    root = invert_lower(experts.factor)
+    pull = matmul(matmul(matmul(root.mT, gradient.coefficients), whitener.mT), whitener)
+    return matmul(root, pull)
 
 
 def _scatter(experts: Experts, statistics: Statistics) -> Array:
