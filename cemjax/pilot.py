@@ -29,6 +29,7 @@ class Line(NamedTuple):
     coefficients: Array  # (Dy, 1 + Dx)
     residuals: Array  # (Dy, N)
     variance: Array  # (Dy,)
+    relevance: Array  # (Dx,)
 
 
 def fit_line(sample: Table) -> Line:
@@ -38,17 +39,17 @@ def fit_line(sample: Table) -> Line:
     coefficients = xp.where(is_pinned, regress(sample, sample.y), 0)
     residuals = sample.y - matmul(coefficients, with_intercept(sample.x))
     variance = xp.where(is_pinned, sample.sum(xp.square(residuals)) / spare, 1)
-    return Line(coefficients, residuals, variance)
+    standard = xp.clip(residuals / xp.sqrt(variance + 1e-8)[:, None], -4, 4)
+    return Line(coefficients, residuals, variance, _relevance(sample, standard))
 
 
-def relevance(sample: Table, line: Line) -> Array:
+def _relevance(sample: Table, residuals: Array) -> Array:
     """(Dx,) shares, adding up to 1, of how much each input shapes what the line leaves over.
 
     An input scores by the variance of the residuals, and of their sizes, that a smooth function
     of it explains beyond chance. Without evidence the shares are equal.
     """
     total = sample.sum()
-    residuals = xp.clip(line.residuals / xp.sqrt(line.variance + 1e-8)[:, None], -4, 4)
     targets = xp.concatenate([residuals, abs(residuals)])
     targets -= (sample.sum(targets) / total)[:, None]
     targets /= xp.sqrt(sample.sum(xp.square(targets)) / total + 1e-2)[:, None]

@@ -8,9 +8,9 @@ from jax.typing import ArrayLike
 
 from cemjax import xp
 from cemjax.components import Components, Experts, Gates
+from cemjax.linalg import matmul
 from cemjax.pilot import Line, rounding_variance
 from cemjax.table import Table
-
 
 class Prior(NamedTuple):
     """Prior strengths, for whitened x and standard y. A field left `None` follows the data.
@@ -47,6 +47,7 @@ class Penalty(NamedTuple):
 
     active: Array  # (M,): false for components that are only padding
     gate: Array  # (3,): precisions of the constant, linear and quadratic parts
+    bearing: Array  # (Dx,): divides the precisions of gate terms and spreads in each input
     slope: Array
     slope_spread: Array
     noise_count: Array
@@ -65,7 +66,9 @@ class Penalty(NamedTuple):
         i, j = (index[None, :n_features] for index in np.triu_indices(n_inputs + 1))
         constant, linear, quadratic = self.gate
         halved = xp.where(i == j, quadratic, quadratic / 2)
-        return xp.where(j == 0, constant, xp.where(i == 0, linear, halved))
+        bearing = xp.pad(self.bearing, (1, 0), constant_values=1)
+        plain = xp.where(j == 0, constant, xp.where(i == 0, linear, halved))
+        return plain / (bearing[i] * bearing[j])
 
     def slope_precisions(self, experts: Experts) -> Array:
         """(1 + Dx,) about zero. A little on the intercept keeps an emptied expert near the data."""
@@ -79,7 +82,7 @@ class Penalty(NamedTuple):
     def of_experts(self, experts: Experts) -> Array:
         spread, _ = self.deviations(experts.coefficients[..., 1:])
         ridge = self.slope_precisions(experts)[None, None] * xp.square(experts.coefficients)
-        ridge = ridge.sum(-1) + self.slope_spread * xp.square(spread).sum(-1)
+        ridge = ridge.sum(-1) + self.slope_spread * matmul(xp.square(spread), 1 / self.bearing)
         # Pooled pseudo-rows score each output's own residual, so that the pool stays in scale.
         relative, _ = self.deviations(experts.sharpness)
         pooled = self.noise_pooling * (1 - xp.exp(2 * relative)) / 2
@@ -117,11 +120,15 @@ def settle(encoded: Array, sample: Table, line: Line, active: Array) -> Penalty:
     quadratic = given(asked.gate_quadratic, 3 + 60 * size * crowding)
     slope = given(asked.slope, 0.5)
     unpooled = line.variance * xp.minimum(crowding, 1) ** 2 * xp.minimum(5 * crowding, 1)
-    numerical_floor = float(np.finfo(dtype).eps) ** 1.5
+    # An output that repeats an earlier one is a difference of large terms, and keeps fewer digits.
+    is_first = np.arange(len(sample.y)) == 0
+    numerical_floor = (float(np.finfo(dtype).eps) ** np.where(is_first, 1.5, 1.3)).astype(dtype)
     floor = xp.maximum(given(asked.noise_floor, rounding_variance(sample)), numerical_floor)
     return Penalty(
         active=active,
         gate=xp.stack([xp.minimum(linear, 0.01), linear, quadratic]),
+        # The floor leaves room for inputs that matter only together, which relevance cannot see.
+        bearing=xp.maximum(sample.n_inputs * line.relevance, 0.2),
         slope=slope,
         slope_spread=given(asked.slope_spread, slope * (2 + 300 * crowding)),
         noise_count=given(asked.noise_count, 2),

@@ -5,9 +5,17 @@ from jax import Array
 
 from cemjax import xp
 from cemjax.components import ABSENT, Components, Experts, GateKind, Gates
-from cemjax.linalg import add_diagonal, diagonal, inverse_cholesky, jitter, matmul, sandwich
+from cemjax.linalg import (
+    add_diagonal,
+    diagonal,
+    identity_like,
+    inverse_cholesky,
+    jitter,
+    matmul,
+    sandwich,
+)
 from cemjax.model import Model
-from cemjax.pilot import Line, regress, relevance
+from cemjax.pilot import Line, regress
 from cemjax.table import Table
 from cemjax.trees import cast
 from cemjax.whitening import Whitening
@@ -68,7 +76,7 @@ def from_clusters(
         emphasis: how much all of y counts in a distance, against all of x.
     """
     n_inputs, n_outputs = sample.n_inputs, len(sample.y)
-    shares = relevance(sample, line)
+    shares = line.relevance
     stretch = xp.sqrt(xp.concatenate([shares, xp.full(n_outputs, emphasis / n_outputs)]))[:, None]
     # Clipping keeps seeds from being spent on single rows in a heavy tail.
     points = xp.clip(sample.values, -4, 4) * stretch
@@ -100,12 +108,21 @@ def from_clusters(
 
 def _moved(sample: Table, line: Line, members: Array, counts: Array) -> Experts:
     """Copies of `line` through each cluster, with the covariance of the residuals about them."""
-    sums = sample.across(matmul(members, line.residuals.T))
-    shifts = sums / counts[:, None]
-    scatter = sample.across(matmul(line.residuals * sample.weights, line.residuals.T))
-    within = SOFTNESS * (scatter - 0.99 * matmul(shifts.T, sums)) / sample.sum()
+    shifts = sample.across(matmul(members, line.residuals.T)) / counts[:, None]
+    # A little of the shift is left in, lest clusters of one row have no spread at all.
+    share = (members > 0).astype(members.dtype)
+    within = line.residuals - 0.9 * matmul(shifts.T, share)
     least = jitter(within.dtype)
-    factor = inverse_cholesky(add_diagonal(within, 100 * least * diagonal(within) + least**2))
+
+    def whiten(_: Array, factor: Array) -> Array:
+        white = matmul(factor, within)
+        spread = sample.across(matmul(white * sample.weights, white.T)) / sample.sum()
+        ridge = 100 * least * diagonal(spread) + least**2 * xp.square(factor).sum(-1)
+        return matmul(inverse_cholesky(add_diagonal(spread, ridge)), factor)
+
+    # Each step resolves another three digits of an output that nearly repeats another.
+    identity = identity_like(xp.diag(line.variance))
+    factor = xp.iterate(1 if len(within) == 1 else 4, whiten, identity) / SOFTNESS**0.5
     moves = xp.pad(shifts[..., None], ((0, 0), (0, 0), (0, sample.n_inputs)))
     factors = xp.broadcast_to(factor, (len(counts), *factor.shape))
     return Experts.from_factor(line.coefficients[None] + moves, factors)

@@ -98,8 +98,12 @@ def _scaling(sample: Table, extent: Extent, origin: Array, middle: Array) -> tup
     unit /= half_range[:, None]
     mean = sample.sum(unit) / sample.sum()
     deviation = xp.sqrt(sample.sum(xp.square(unit - mean[:, None])) / sample.sum())
-    # The deviation of a rare indicator would put its few ones far out.
-    scale = half_range * xp.where(two_valued | ~varies, 1, deviation)
+    # The deviation of a rare indicator would put its few ones far out. It is scaled by its range,
+    # and shrunk further so that priors stop a few rows from steering the gates.
+    rarer = xp.minimum(*(sample.sum(sample.values == end[:, None]) for end in (low, high)))
+    is_input = np.arange(len(low)) < sample.n_inputs
+    caution = xp.where(is_input, 1 + 8 / xp.where(low < high, xp.maximum(rarer, 1), 8), 1)
+    scale = half_range * xp.where(varies, xp.where(two_valued, caution, deviation), 1)
     return Scaling(origin, middle + mean * half_range, scale), varies
 
 

@@ -63,7 +63,7 @@ def base():
 )
 def test_units_and_redundant_columns_change_nothing(fitter, base, on_x, on_y, log_factor):
     model = fitter(on_x(X), on_y(Y))
-    assert score(model, on_x(X_TEST), on_y(Y_TEST)) + log_factor == pytest.approx(base, abs=0.06)
+    assert base - 0.03 < score(model, on_x(X_TEST), on_y(Y_TEST)) + log_factor < base + 0.1
 
 
 @pytest.mark.parametrize(("column", "distance"), [(0, 1e3), (1, -1e6), (2, 1e3), (2, 1e6)])

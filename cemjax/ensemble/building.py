@@ -148,7 +148,8 @@ def _open_workshop(
 
     counts = units.apply(table).counts
     # A fold takes all the repeats of a row, unless repeats are most of a small table.
-    copies = N_FOLDS if len(counts) <= FEW_DISTINCT and counts.mean() >= N_FOLDS else 1
+    repetitive = len(counts) <= FEW_DISTINCT and counts.mean() >= N_FOLDS
+    copies = N_FOLDS if repetitive or len(counts) == 1 else 1
     order = rng.permutation(np.repeat(np.flatnonzero(counts), copies))
     # The recipes' priors are sized for rows of weight near one.
     counts = counts / max(copies, counts[order].mean() / (2 if copies == 1 else 1e3))
@@ -165,7 +166,9 @@ def _open_workshop(
     gate: GateKind = "full" if n_inputs <= MOST_INPUTS_FOR_FULL_GATES else "linear"
     line = fit_line(sample)
     penalty = settle(encode(None), sample, line, np.ones(1, bool))
-    penalty = penalty._replace(noise_variance=line.variance * ((n_inputs + 1) / n_rows) ** 2)
+    penalty = penalty._replace(
+        bearing=np.ones(n_inputs), noise_variance=line.variance * ((n_inputs + 1) / n_rows) ** 2
+    )
     rows = rows._replace(table=jax.device_put(rows.table))
     return Workshop(rows, bases, penalty, largest, gate, n_scored, rng, tick), units.whitening, warp
 

@@ -55,7 +55,9 @@ def expert_curvature(experts: Experts, statistics: Statistics, penalty: Penalty)
     """Sum h xt xt' plus the slopes' ridge, which the trace of Omega bounds for vector y."""
     size = experts.coefficients.shape[-1]
     variance = jnp.square(invert_lower(experts.factor)).sum((1, 2))
-    ridge = penalty.slope_precisions(experts) + (jnp.arange(size) > 0) * penalty.slope_spread
+    ridge = penalty.slope_precisions(experts) + jnp.pad(
+        penalty.slope_spread / penalty.bearing, (1, 0)
+    )
     moments = symmetric(statistics.moments, size)
     return steadied(add_diagonal(moments, ridge[None] * variance[:, None]))
 
@@ -64,16 +66,18 @@ def gate_curvature(components: Components, statistics: Statistics, penalty: Pena
     """Sum g xt xt', damped for the prior. Gates that are not full use h for g, its fixed point."""
     size, moments = components.n_inputs + 1, statistics.moments
     constant, linear, quadratic = penalty.gate
+    linear = linear / penalty.bearing[None]
     if components.gate == "full":
         moments = moments - statistics.gate_gradient
-        # The quadratic terms' curvature is the square of these moments, over n.
-        quadratic = jnp.sqrt(quadratic * (abs(moments[:, :1]) + quadratic) / 2)
-        linear, constant = linear + quadratic, constant + 0.1 * quadratic
+        # The quadratic terms' curvature is the square of these moments, over n. The added 1 keeps
+        # a step short where a gate's rows are far from Gaussian, even with no prior.
+        quadratic += 1
+        extra = jnp.sqrt(quadratic * (abs(moments[:, :1]) + quadratic) / 2)
+        linear, constant = linear + extra / penalty.bearing[None], constant + 0.1 * extra
     else:
-        surplus = jnp.maximum(-statistics.gate_gradient[:, :1], 0)
-        linear, constant = linear + surplus, constant + surplus
-    damping = jnp.where(jnp.arange(size)[None] > 0, linear, constant)
-    return steadied(add_diagonal(symmetric(moments, size), damping))
+        extra = jnp.maximum(-statistics.gate_gradient[:, :1], 0)
+        linear, constant = linear + extra + 0.5, constant + extra
+    return steadied(add_diagonal(symmetric(moments, size), jnp.concatenate([constant, linear], -1)))
 
 
 def gate_direction(gradient: Gates, whitener: Array) -> Gates:
