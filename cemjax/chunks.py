@@ -18,7 +18,7 @@ whiten = jax.jit(Units.apply)
 
 def largest_chunk(n_columns: int) -> int:
     """Rows in a chunk: enough to hide the cost of a call, and a few megabytes on a CPU."""
-    return bucket(min(2**16, 2**20 // n_columns) if on_cpu() else 2**24 // n_columns)
+    return bucket(min(2**17, 2**20 // n_columns) if on_cpu() else 2**24 // n_columns)
 
 
 def regroup(pieces: Iterable[Data], size: int) -> Iterator[list[Data]]:

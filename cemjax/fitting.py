@@ -40,7 +40,7 @@ from cemjax.table import Table
 from cemjax.trees import is_traced, under_trace
 from cemjax.workers import in_parallel, n_workers, on_cpu
 
-WORTH_THREADS = 4e7
+WORTH_THREADS = 5e7
 """Operations in a pass from which sharing it among CPU cores repays the cost of a host loop."""
 
 

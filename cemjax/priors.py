@@ -12,6 +12,7 @@ from cemjax.linalg import matmul
 from cemjax.pilot import Line, rounding_variance
 from cemjax.table import Table
 
+
 class Prior(NamedTuple):
     """Prior strengths, for whitened x and standard y. A field left `None` follows the data.
 

@@ -20,7 +20,7 @@ def bucket(n_rows: int) -> int:
 def block_size(n_rows: int, n_components: int, n_inputs: int, n_outputs: int) -> int:
     """Rows in one block of a pass: enough to fill a core's cache, or to fill an accelerator."""
     per_row = n_features(n_inputs) + n_components * (4 + 2 * n_outputs)
-    budget, fewest = (2**17, 256) if on_cpu() else (2**26, 1024)
+    budget, fewest = (3 * 2**16, 256) if on_cpu() else (2**26, 1024)
     fewest = min(fewest, max(32, 2**24 // per_row))
     most = 1 << (max(fewest, budget // per_row).bit_length() - 1)
     return min(most, n_rows)

@@ -20,6 +20,7 @@ from cemjax.status import Status
 from cemjax.survey import Survey
 from cemjax.trees import cast
 from cemjax.units import Units, choose_units
+from cemjax.workers import host_arithmetic
 
 EMPTY = 0.1
 """A component that explains fewer rows than this has emptied."""
@@ -136,5 +137,5 @@ T = TypeVar("T")
 
 def on_host(stage: Callable[..., T], plan: Plan, *arguments: Any) -> T:
     """Run a stage in NumPy, which spares an eager call most of its compile time."""
-    with np.errstate(all="ignore"):
+    with host_arithmetic():
         return stage(plan, *jax.tree.map(np.asarray, arguments))

@@ -9,7 +9,7 @@ from jax import Array
 from cemjax import xp
 from cemjax.table import Table
 
-SAMPLE_SIZE = 8192
+SAMPLE_SIZE = 4096
 
 
 class Extent(NamedTuple):

@@ -72,7 +72,7 @@ def _reach(sample: Table, distance: Array) -> Array:
     def extend(_: Array, reach: Array) -> Array:
         return xp.maximum(reach, GAP * sample.max(distance, distance <= reach[:, None]))
 
-    reach = xp.iterate(6, extend, 4 * GAP * typical)
+    reach = xp.iterate(4, extend, 4 * GAP * typical)
     # Leaving out a row for its x loses only coverage; for its y, it would bias p(y | x).
     total = sample.sum()
     is_input = np.arange(len(distance)) < sample.n_inputs

@@ -4,14 +4,18 @@ XLA runs a loop over cache-sized blocks on one core, but releases the GIL while 
 several threads can each run the same compiled program on a share of the work.
 """
 
+import collections
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
+from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
@@ -37,8 +41,22 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(n_workers(), thread_name_prefix="cemjax")
 
 
+_blas = functools.cache(ThreadpoolController)
+_blas_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def host_arithmetic() -> Iterator[None]:
+    """For NumPy work before a fit: as silent about overflow as XLA, and on one thread.
+
+    BLAS threads spin for a while after each product, on the cores that the fit is about to need.
+    """
+    with _blas_lock, _blas().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
+        yield
+
+
 def in_parallel(function: Callable[[Item], Output], items: Iterable[Item]) -> list[Output]:
-    """`function` of each item, in order and finished. It must not call `in_parallel` itself."""
+    """`function` of each item, in order and finished."""
     items = list(items)
     if len(items) < 2 or n_workers() == 1:
         return [jax.block_until_ready(function(item)) for item in items]
@@ -49,10 +67,30 @@ def in_parallel(function: Callable[[Item], Output], items: Iterable[Item]) -> li
         jax.default_device: jax.config.jax_default_device,
     }
 
-    def run(item: Item) -> Output:
-        with contextlib.ExitStack() as stack:
-            for setting, value in settings.items():
-                stack.enter_context(setting(value))
-            return jax.block_until_ready(function(item))
+    outputs: list[Any] = [None] * len(items)
+    waiting = collections.deque(enumerate(items))
 
-    return list(_pool().map(run, items))  # on Ctrl-C, `map` cancels what has not begun
+    def drain() -> None:
+        try:
+            with contextlib.ExitStack() as stack:
+                for setting, value in settings.items():
+                    stack.enter_context(setting(value))
+                while (job := _take(waiting)) is not None:
+                    outputs[job[0]] = jax.block_until_ready(function(job[1]))
+        finally:
+            waiting.clear()  # an error, or Ctrl-C, stops the other threads too
+
+    # The caller works as well, which saves waking a thread and being woken by it.
+    helpers = [_pool().submit(drain) for _ in range(min(n_workers(), len(items)) - 1)]
+    drain()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+    return outputs
+
+
+def _take(waiting: collections.deque[Item]) -> Item | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None

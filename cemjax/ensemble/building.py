@@ -36,6 +36,7 @@ from cemjax.table import Table
 from cemjax.trees import cast, take
 from cemjax.units import choose_units
 from cemjax.whitening import Whitening
+from cemjax.workers import host_arithmetic
 
 N_FOLDS = 5
 ENOUGH_HELD_OUT = 800
@@ -93,7 +94,7 @@ def fit_ensemble(
     if not isinstance(effort, numbers.Real) or not 0 < effort <= 64:
         raise ValueError(f"effort must be a number in (0, 64]; got {effort!r}.")
     check_limits(4, data.n_inputs, data.n_outputs, "linear")
-    with progress_bar(progress, "members") as tick, np.errstate(all="ignore"):
+    with progress_bar(progress, "members") as tick, host_arithmetic():
         shop, whitening, warp = _open_workshop(distinct_rows(data), generator(key), tick)
         n_bred = math.ceil(6 * effort)
         n_kept = math.ceil(effort * (32 if shop.rows.n_rows < 4000 else 16))
