@@ -103,7 +103,10 @@ class Mixture:
         return self._lengths(self._evaluate(moments.std))
 
     def mode(self) -> Array:
-        """(..., Dy) highest points: the best of the bound ascents from every component's mean."""
+        """(..., Dy) highest points: the best of the bound ascents from every component's mean.
+
+        With more than 64 components, ascents start from each row's 32 tallest and 32 heaviest.
+        """
         return self._locations(self._evaluate(modes.mode, footprint=4))
 
     def cdf(self, y: ArrayLike) -> Array:
@@ -111,7 +114,10 @@ class Mixture:
         return units.unitless(self._per_output(self._evaluate(moments.cdf, self._read_y(y))))
 
     def crps(self, y: ArrayLike) -> Array:
-        """(..., Dy) continuous ranked probability scores, in y's units. Lower is better."""
+        """(..., Dy) continuous ranked probability scores, in y's units. Lower is better.
+
+        Exact for up to 640 components. Beyond that, one term is found by quadrature.
+        """
         return self._lengths(self._evaluate(moments.crps, self._read_y(y)))
 
     def quantile(self, q: ArrayLike) -> Array:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from cemjax.components import Components, Experts, Gates, n_features
-from cemjax.ensemble.average import Ensemble, Member
+from cemjax.ensemble.average import Ensemble, Member, Pull
 from cemjax.ensemble.warp import Warp
 from cemjax.model import Flat, Model, Names, check_shapes
 from cemjax.trees import cast
@@ -27,7 +27,7 @@ _COMPONENTS: Any = Components(Experts("myt", "my", "myy"), Gates("mf"))  # type:
 _MEMBERS = Member(jax.tree.map(lambda axes: "k" + axes, _COMPONENTS), "kxe")  # type: ignore[arg-type]
 _LAYOUTS: dict[str, Any] = {
     "Model": Model(_COMPONENTS.experts, _COMPONENTS.gates, _WHITENING),
-    "Ensemble": Ensemble(_MEMBERS, "w", "", "yy", _WHITENING, Warp("xn", "xs")),  # type: ignore[arg-type]
+    "Ensemble": Ensemble(_MEMBERS, "w", Pull("", ""), "yy", _WHITENING, Warp("xn", "xs")),  # type: ignore[arg-type]
 }
 
 

@@ -278,3 +278,18 @@ def test_products_ask_for_full_precision(p):
     assert products
     assert all("HIGHEST" in line for line in products)
     assert "lapack" not in text
+
+
+@pytest.mark.parametrize("log_widths", [(-1, 0), (-3, -2), (-3, 1)])
+def test_crps_of_many_components_matches_the_sum_over_pairs(log_widths):
+    draws = np.random.default_rng(1)
+    weights, widths = draws.dirichlet(np.full(700, 0.02)), 10 ** draws.uniform(*log_widths, 700)
+    means = draws.choice([-3, 2], 700) + 0.1 * draws.normal(size=700)
+
+    def distance(gaps, scales):
+        return stats.foldnorm.mean(abs(gaps) / scales) * scales
+
+    pairs = distance(means[:, None] - means, np.hypot(widths[:, None], widths))
+    expected = weights @ distance(means - 2, widths) - weights @ pairs @ weights / 2
+    model = fixed_mixture(weights, means[:, None], widths[:, None, None] ** 2)
+    assert_allclose(predict(model, [[0.0]]).crps([[2.0]]), [[expected]], rtol=0.01)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,13 +23,25 @@ class Member(NamedTuple):
     projection: Array
 
 
+class Pull(NamedTuple):
+    """How far, from 0 to 1, components are drawn towards the mean of the whole ensemble.
+
+    Attributes:
+        agreement: moves all of a member's components together, by the error of its own mean.
+        contraction: then moves each component on its own.
+    """
+
+    agreement: Any
+    contraction: Any
+
+
 def expand(whitening: Whitening, warp: Warp, x: Array) -> Array:
     """(Dx, B) centred inputs to (1 + 2 Dx, B): a one, the whitened inputs, the warped inputs."""
     warped = warp(whitening.x.standardize(x))
     return with_intercept(xp.concatenate([whitening.inputs(x), warped]))
 
 
-def pool(members: Member, log_weights: Array, agreement: Array, rows: Array) -> tuple[Array, ...]:
+def pool(members: Member, log_weights: Array, pull: Pull, rows: Array) -> tuple[Array, ...]:
     """K stacked members on expanded `rows`.
 
     Returns:
@@ -42,14 +54,15 @@ def pool(members: Member, log_weights: Array, agreement: Array, rows: Array) -> 
     log_gates, means = jax.vmap(of_member, out_axes=(0, 1))(members)
     own = (jnp.exp(log_gates)[None] * means).sum(2)
     mean = (jnp.exp(log_weights)[None, :, None] * own).sum(1)
-    means += agreement * (mean[:, None] - own)[:, :, None]
+    means += pull.agreement * (mean[:, None] - own)[:, :, None]
+    means += pull.contraction * (mean[:, None, None] - means)
     log_gates += log_weights[:, None, None]
     return jax.lax.collapse(log_gates, 0, 2), jax.lax.collapse(means, 1, 3), mean
 
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=["members", "log_weights", "agreement", "background", "whitening", "warp"],
+    data_fields=["members", "log_weights", "pull", "background", "whitening", "warp"],
     meta_fields=["flat"],
     drop_fields=["names"],
 )
@@ -62,13 +75,12 @@ class Ensemble:
     Attributes:
         members: stacked, each padded to the same number of components.
         log_weights: (K + 1,), the last being the broad Gaussian's.
-        agreement: how far, from 0 to 1, each member is moved so that its mean is the ensemble's.
         background: (Dy, Dy), the precision factor of the broad Gaussian.
     """
 
     members: Member
     log_weights: Array
-    agreement: Array
+    pull: Pull
     background: Array
     whitening: Whitening
     warp: Warp
@@ -95,7 +107,7 @@ class Ensemble:
     def mixture_at(self, x: Array) -> tuple[Array, Array]:
         rows, shares = expand(self.whitening, self.warp, x), self.log_weights[:-1]
         total = jax.nn.logsumexp(shares)
-        log_weights, means, mean = pool(self.members, shares - total, self.agreement, rows)
+        log_weights, means, mean = pool(self.members, shares - total, self.pull, rows)
         broad = jnp.broadcast_to(self.log_weights[-1], (1, x.shape[-1]))
         return (
             jnp.concatenate([log_weights + total, broad]),

@@ -42,6 +42,7 @@ N_FOLDS = 5
 ENOUGH_HELD_OUT = 800
 """Folds are fitted until they hold out this many rows."""
 
+N_CALIBRATED = 10
 FEW_DISTINCT = 64
 MOST_SCORED = 8192
 MOST_INPUTS_FOR_FULL_GATES = 32
@@ -97,7 +98,7 @@ def fit_ensemble(
     with progress_bar(progress, "members") as tick, host_arithmetic():
         shop, whitening, warp = _open_workshop(distinct_rows(data), generator(key), tick)
         n_bred = math.ceil(6 * effort)
-        n_kept = math.ceil(effort * (32 if shop.rows.n_rows < 4000 else 16))
+        n_kept = math.ceil(effort * (32 if shop.rows.n_rows < 4000 else 24))
         tried, shares, information = _search(shop, n_bred)
         parents = recipes.draw(shares, n_kept)
         corrections = _calibrate(shop, tried, parents)
@@ -108,9 +109,9 @@ def fit_ensemble(
     total = float(np.asarray(shop.rows.table.weights).sum())
     weights = np.append(np.full(n_kept, total / n_kept), 1) / (total + 1)
     leaves = (
-        corrections.widen(members, shop.penalty),
+        calibration.widened(members, corrections.width, corrections.max_sharpness),
         np.log(weights),
-        np.asarray(corrections.agreement),
+        corrections.pull,
         np.diag(1 / corrections.background),
         whitening,
         warp,
@@ -208,20 +209,15 @@ def _calibrate(shop: Workshop, tried: Round, parents: np.ndarray) -> calibration
     """Calibrate the fold members of the recipes that were kept."""
     table, fold_of = jax.device_get(shop.rows.table), shop.rows.fold_of
     distinct, copies = np.unique(parents, return_counts=True)
-    kept = np.argsort(-copies, stable=True)[:8]
-    log_weights = np.log(np.pad(copies[kept] / copies[kept].sum(), (0, 8 - len(kept))) + 1e-30)
-    members = take(tried.reports.member, np.resize(distinct[kept], 8))
-    parts, counts = [], []
+    kept = np.argsort(-copies, stable=True)[:N_CALIBRATED]
+    shares = np.pad(copies[kept] / copies[kept].sum(), (0, N_CALIBRATED - len(kept)))
+    log_weights = np.log(shares + 1e-30).astype(table.values.dtype)
+    members = take(tried.reports.member, np.resize(distinct[kept], N_CALIBRATED))
+    blocks = []
     for fold in range(members.projection.shape[1]):
-        held = np.flatnonzero(fold_of == fold)
-        for block in np.split(held, range(256, len(held), 256)):
-            padded = np.resize(block, min(256, bucket(len(held))))
-            rows = table.with_rows(table.values[:, padded], table.weights[:, padded])
-            scores = calibration.score(
-                take(members, np.s_[:, fold]), log_weights.astype(rows.values.dtype), rows
-            )
-            parts.append([np.asarray(leaf)[..., : len(block)] for leaf in scores])
-            counts.append(table.counts[block])
-    scores = calibration.Scores(*(np.concatenate(leaves, -1) for leaves in zip(*parts)))
-    floor = np.exp(-shop.penalty.max_sharpness)
-    return calibration.calibrate(scores, np.concatenate(counts), table.counts.sum(), floor)
+        held, size = np.flatnonzero(fold_of == fold), 64
+        for block in np.split(held, range(size, len(held), size)):
+            counts = np.pad(table.counts[block], (0, size - len(block)))
+            rows = table.with_rows(table.values[:, np.resize(block, size)], counts[None])
+            blocks.append(calibration.HeldOut(take(members, np.s_[:, fold]), log_weights, rows))
+    return calibration.calibrate(blocks, table.counts.sum(), shop.penalty.max_sharpness)

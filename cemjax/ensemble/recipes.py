@@ -28,8 +28,8 @@ def _strengths(prior: Prior) -> np.ndarray:
     return np.log10(np.array(prior[:6], float))
 
 
-SHARP = _strengths(Prior(0.5, 0.003, 0.05, 0.003, 0.5, 0.3))
-MIDDLE = _strengths(Prior(20, 0.03, 0.3, 0.05, 1, 5))
+SHARP = _strengths(Prior(0.5, 0.001, 0.05, 0.003, 0.3, 0.1))
+MIDDLE = _strengths(Prior(20, 0.01, 0.3, 0.02, 0.7, 2))
 SMOOTH = _strengths(Prior(1000, 1, 5, 1, 5, 300))
 MARGINAL = _strengths(Prior(1000, 1, 1e5, 1, 1, 300))
 MARGINAL_INDEX = 0
@@ -38,7 +38,9 @@ MARGINAL_INDEX = 0
 
 def largest_size(n_rows: float, n_inputs: int) -> int:
     """A power of two that leaves each expert a few rows for each of its slopes."""
-    affordable = min(n_rows / (3 * (n_inputs + 1)), np.sqrt(n_rows) * 0.75, 128)
+    affordable = min(
+        n_rows / (3 * (n_inputs + 1)), np.sqrt(n_rows) * min(0.75, 7 / (n_inputs + 1)), 128
+    )
     return 2 ** max(2, round(np.log2(max(affordable, 1))))
 
 

@@ -16,26 +16,35 @@ from cemjax.linalg import (
 )
 from cemjax.queries.block import Block, log_normal, normalize, transform
 
+_MOST_STARTS = 64
 _MAX_STEPS = 200
 _TOLERANCE = 1e-6
 """An ascent ends when a step promises less than this many nats; Newton's method finishes it."""
 
 
 def mode(block: Block) -> Array:
-    """(Dy, B): the best of the ascents from every component's mean."""
+    """(Dy, B): the best of the ascents from the components' means."""
     fixed = lax.stop_gradient(block)
     peaks = fixed.log_weights + log_normal(fixed.factor, jnp.zeros_like(fixed.means))
     # A component whose own peak is lost in the rounding of another's shapes no mode that matters.
     matters = peaks > peaks.max(0, keepdims=True) + jnp.log(jnp.finfo(peaks.dtype).eps)
     basis = _basis(fixed.factor)
 
+    starts = fixed.means
+    if len(peaks) > _MOST_STARTS:
+        # A mode is either one tall component, or several heavy ones that overlap.
+        ranked = (lax.top_k(by.T, _MOST_STARTS // 2)[1].T for by in (peaks, fixed.log_weights))
+        chosen = jnp.concatenate(list(ranked))
+        starts = jnp.take_along_axis(starts, chosen[None], 1)
+        matters = jnp.take_along_axis(matters, chosen, 0)
+
     def try_start(m: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        y = _ascend(fixed, basis, fixed.means[:, m], matters[m])
+        y = _ascend(fixed, basis, starts[:, m], matters[m])
         height = _log_density(fixed, y)
         return jnp.where((height > best[1])[None], y, best[0]), jnp.fmax(height, best[1])
 
     nothing = fixed.means[:, 0], jnp.full_like(peaks[0], -jnp.inf)
-    y, height = lax.fori_loop(0, len(peaks), try_start, nothing)
+    y, height = lax.fori_loop(0, len(matters), try_start, nothing)
 
     # At a maximum, the derivative of a Newton step is the derivative of the maximum.
     step, _ = _step(block, basis, y, exact=True)

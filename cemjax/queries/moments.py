@@ -9,6 +9,9 @@ from jax import Array, lax
 from cemjax.linalg import gram, matmul
 from cemjax.queries.block import LOG_SQRT_2PI, Block, normalize
 
+_MOST_FOR_PAIRS = 640
+_N_PANELS = 160
+
 
 def normal_cdf(z: Array) -> Array:
     """Accurate relative to its value throughout the lower tail."""
@@ -68,6 +71,14 @@ def _mean_distance(gap: Array, deviation: Array) -> Array:
 
 def crps(block: Block, y: Array) -> Array:
     """(Dy, B) centred y to (Dy, B) values of E|Y - y| - E|Y - Y'| / 2."""
+    between = _between_pairs if len(block.root) <= _MOST_FOR_PAIRS else _between_by_panels
+    gaps = block.means - block.scaling.standardize(y)[:, None]
+    score = block.average(_mean_distance(gaps, block.deviations)) - between(block) / 2
+    return jnp.where(jnp.isinf(y), jnp.inf, score)
+
+
+def _between_pairs(block: Block) -> Array:
+    """E|Y - Y'|, exactly."""
     deviations = block.deviations
 
     # One component at a time, because all pairs at once would need M^2 values for each row.
@@ -78,7 +89,28 @@ def crps(block: Block, y: Array) -> Array:
         return total + block.weights[m, None] * block.average(distance), None
 
     components = jnp.arange(len(block.root))
-    between, _ = lax.scan(add_pairs, jnp.zeros_like(block.means[:, 0]), components)
-    gaps = block.means - block.scaling.standardize(y)[:, None]
-    score = block.average(_mean_distance(gaps, deviations)) - between / 2
-    return jnp.where(jnp.isinf(y), jnp.inf, score)
+    return lax.scan(add_pairs, jnp.zeros_like(block.means[:, 0]), components)[0]
+
+
+def _between_by_panels(block: Block) -> Array:
+    """E|Y - Y'| = 2 integral of F (1 - F), over panels that widen away from the mean.
+
+    E|Y - y| has slope 2 F - 1, so it gives the mean of F on a panel exactly, however narrow the
+    components are. Only F's variance within a panel is estimated, from its ends.
+    """
+    deviations = block.deviations
+    means = block.means - block.average(block.means)[:, None]
+    core = jnp.exp(block.average(jnp.log(deviations) + 0 * means))
+    reach = jnp.where(block.weights[None] > 1e-7, abs(means) + 5 * deviations, 0).max(1)
+    core, span = lax.stop_gradient((core, jnp.arcsinh(reach / core)))
+
+    @jax.checkpoint
+    def at(step: Array) -> tuple[Array, Array, Array]:
+        y = core * jnp.sinh(step * span)
+        gaps = y[:, None] - means
+        signed = block.average(lax.erf(gaps / (2**0.5 * deviations)))
+        return y, block.average(_mean_distance(gaps, deviations)), signed
+
+    ends = lax.map(at, jnp.linspace(-1, 1, _N_PANELS + 1, dtype=means.dtype))
+    width, rise, change = (jnp.diff(each, axis=0) for each in ends)
+    return (width * (1 - jnp.square(rise / width) - jnp.square(change) / 12)).sum(0) / 2
