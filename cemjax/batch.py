@@ -9,23 +9,17 @@ from jax.typing import ArrayLike
 
 from cemjax import lanes
 from cemjax.arrays import stays_on_device
-from cemjax.data import (
-    Data,
-    choose_origin,
-    find_strays,
-    pack,
-    pack_on_device,
-    read,
-    require_alike,
-    warn_of_strays,
-)
+from cemjax.data import Data, read, require_alike
 from cemjax.lanes import Lanes
 from cemjax.loop import Plan
 from cemjax.options import count, read_options
+from cemjax.packing import choose_origin, pack, pack_on_device
 from cemjax.progress import progress_bar
-from cemjax.result import FitResult, warn_unless_converged
+from cemjax.result import FitResult
 from cemjax.sizes import bucket
 from cemjax.stages import Request
+from cemjax.status import warn_unless_converged
+from cemjax.strays import find_strays, warn_of_strays
 from cemjax.table import Table
 from cemjax.trees import take, under_trace
 
@@ -73,7 +67,7 @@ def fit_many(
     if under_trace(request) or any(part.on_device for part in parts):
         return _fit_unread(plan, parts, request, n_init).labelled(first.flat, first.names)
 
-    lengths = sum(part.lengths for part in parts)
+    lengths = np.sum([part.lengths for part in parts], 0)
     capacities = np.array([bucket(length) for length in lengths.tolist()])
     groups = [np.flatnonzero(capacities == capacity) for capacity in np.unique(capacities)]
     origins = parts[0].origins()
@@ -93,7 +87,7 @@ def fit_many(
         rows = find_strays(parts[0][index], origins[index], take(outcome, index)).tolist()
         others = f" (and likewise in {len(with_strays) - 1} more)" * (len(with_strays) > 1)
         warn_of_strays(rows, f" of set {index}{others}")
-    warn_unless_converged(outcome.result)
+    warn_unless_converged(outcome.result.status)
     return jax.device_put(outcome.result).labelled(first.flat, first.names)
 
 
@@ -129,7 +123,7 @@ class _Sets:
     def __getitem__(self, index: Any) -> Data:
         if self.stack is None:
             return self.listed[index]
-        return Data(*take(self.stack[:3], index), *self.stack[3:])
+        return self.stack.map(lambda array: array[index])
 
     @property
     def on_device(self) -> bool:
@@ -173,5 +167,5 @@ def _fit_unread(plan: Plan, parts: Sequence[_Sets], request: Request, n_init: in
     table = pack_on_device(stacks)
     _, width, n_rows = table.values.shape
     request = request._replace(origin=np.zeros((1, width), table.values.dtype))
-    every = Lanes(table, request, np.arange(n_sets, dtype=np.int32), np.int32([n_rows]))
+    every = Lanes(table, request, np.arange(n_sets, dtype=np.int32), np.full(1, n_rows, np.int32))
     return lanes.solve(plan, lanes.in_step(), every, n_init)

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 
 from cemjax import xp
 from cemjax.linalg import add_diagonal, gram, inverse_cholesky, invert_definite, matvec
+from cemjax.xp import Array
 
 
 class Bells(NamedTuple):

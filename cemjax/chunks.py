@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from cemjax.data import Data
+from cemjax.packing import require_in_range
 from cemjax.sizes import bucket
-from cemjax.survey import Extent, sample_ranks
+from cemjax.survey import Extent, Survey, sample_ranks
 from cemjax.table import Table
 from cemjax.units import Units
 from cemjax.workers import on_cpu
@@ -60,9 +61,9 @@ def combine(extents: Iterable[Extent]) -> Extent:
     )
 
 
-def sample_of(chunks: Iterable[Table], n_rows: int) -> Table:
-    """The rows that `survey` would sample from one table holding all `chunks`."""
-    ranks = sample_ranks(n_rows).astype(np.int64)
+def survey_of(chunks: Iterable[Table], extent: Extent) -> Survey:
+    """With the rows that `survey` would sample from one table holding all `chunks`."""
+    ranks = sample_ranks(extent.n_rows).astype(np.int64)
     parts = []
     for chunk in chunks:
         present = np.flatnonzero(chunk.counts)
@@ -70,4 +71,11 @@ def sample_of(chunks: Iterable[Table], n_rows: int) -> Table:
         parts.append(np.concatenate([chunk.values[:, rows], chunk.weights[:1, rows]]))
         ranks -= len(present)
     drawn = np.concatenate(parts, -1)
-    return chunk.with_rows(drawn[:-1], drawn[-1:])
+    return Survey(chunk.with_rows(drawn[:-1], drawn[-1:]), extent)
+
+
+def survey_whole(data: Data, origin: np.ndarray, table: Table) -> Survey:
+    """Survey the one `table` that `data` was packed in, checking that the cast lost no column."""
+    extent = extent_of(table)
+    require_in_range(data, origin, extent)
+    return survey_of([table], extent)

@@ -6,10 +6,10 @@ With xt = [1; x], gate m is log(alpha Nhat(x)) = xt' A xt, and expert m is N(y; 
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
-from jax import Array
 
 from cemjax import xp
 from cemjax.linalg import diagonal, identity_like, matmul
+from cemjax.xp import Array
 
 GateKind = Literal["full", "linear", "constant"]
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from cemjax import xp
 from cemjax.bells import Bells, proper, to_bells, to_quadratic
@@ -25,6 +25,7 @@ from cemjax.linalg import (
 )
 from cemjax.trees import is_traced
 from cemjax.whitening import Scaling, Whitening, split_shift
+from cemjax.xp import Array
 
 
 class Parameters(NamedTuple):

@@ -1,5 +1,6 @@
 """Running a fit from the host, which lets it show progress and answer Ctrl-C."""
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
 
@@ -16,6 +17,7 @@ from cemjax.statistics import Statistics
 from cemjax.status import RUNNING
 from cemjax.survey import Survey
 from cemjax.table import Table
+from cemjax.trees import cast
 
 SECONDS_PER_RUN = 0.25
 
@@ -67,14 +69,11 @@ def run_on_host(
     """Update after each `sweep`, which yields the statistics of the data part by part."""
     dtype, problem = problem.tol.dtype, jax.device_put(problem)
     while np.asarray(state.status) == RUNNING:
-        total = None
-        for part in sweep(state):
-            leaves, structure = jax.tree.flatten(part)
-            leaves = [np.asarray(leaf, np.float64) for leaf in leaves]
-            total = leaves if total is None else list(map(np.add, total, leaves))
-        assert total is not None
+        # In float64, so that thousands of parts add up without drift.
+        parts = (jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), p) for p in sweep(state))
+        total = functools.reduce(lambda a, b: jax.tree.map(np.add, a, b), parts)
         with np.errstate(over="ignore"):
-            statistics = structure.unflatten([leaf.astype(dtype) for leaf in total])
+            statistics = cast(total, dtype)
         state = programs.update(plan, problem, state, statistics)
         tick(1)
     return stages.on_host(stages.finish, plan, problem, state)

@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array, lax
 
 from cemjax.components import Gates, apply_each, features, with_intercept
-from cemjax.data import pack, pack_on_device, read, require_alike, require_valid
+from cemjax.data import read, require_alike, require_valid
 from cemjax.methods.cem import GateStep
 from cemjax.methods.steps import maximize_experts, score
 from cemjax.model import Model
 from cemjax.options import read_prior
+from cemjax.packing import pack, pack_on_device
 from cemjax.pilot import fit_line
 from cemjax.prediction import predict
 from cemjax.priors import Penalty, Prior, settle
@@ -193,7 +194,11 @@ def _gate_step(model: Model, old: Model | None, table: Table, prior: Array) -> M
     step, falls, _ = lax.while_loop(
         lambda carry: carry[1].any() & (carry[2] < MAX_HALVINGS),
         try_step,
-        (GateStep.newton(model.components, statistics, gradient.gates, penalty), penalty.active, 0),
+        (
+            GateStep.newton(model.components, statistics, gradient.gates, penalty),
+            penalty.active,
+            jnp.int32(0),
+        ),
     )
     moved = step.apply(model.components).gates.coefficients
     gates = Gates(jnp.where(falls[:, None], model.gates.coefficients, moved))

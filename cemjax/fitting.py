@@ -10,32 +10,22 @@ from jax.typing import ArrayLike
 
 from cemjax import chunks, programs
 from cemjax.components import GateKind
-from cemjax.data import (
-    Data,
-    choose_origin,
-    find_strays,
-    pack,
-    pack_on_device,
-    read,
-    require_alike,
-    require_in_range,
-    require_rows,
-    require_valid,
-    warn_of_strays,
-)
+from cemjax.data import Data, read, require_alike, require_rows, require_valid
 from cemjax.drivers import begin_all, best_of, run_on_device, run_on_host, work_per_row
 from cemjax.loop import Plan, State
 from cemjax.model import Model
 from cemjax.options import MAX_ITER, TOL, read_options
+from cemjax.packing import choose_origin, pack, pack_on_device, require_in_range
 from cemjax.priors import Prior
 from cemjax.programs import ROWS
 from cemjax.progress import Tick, progress_bar
-from cemjax.result import FitResult, warn_unless_converged
+from cemjax.result import FitResult
 from cemjax.sizes import bucket
 from cemjax.stages import Problem, Request
 from cemjax.statistics import Statistics
-from cemjax.status import Status
-from cemjax.survey import Extent, Survey
+from cemjax.status import Status, warn_unless_converged
+from cemjax.strays import find_strays, warn_of_strays
+from cemjax.survey import Extent
 from cemjax.table import Table
 from cemjax.trees import is_traced, under_trace
 from cemjax.workers import in_parallel, n_workers, on_cpu
@@ -125,7 +115,7 @@ def fit_data(
     if not is_traced(result):
         if np.asarray(result.status) == Status.INVALID_INPUT:
             raise ValueError("x, y and weights must be finite, and some weights positive.")
-        warn_unless_converged(result)
+        warn_unless_converged(result.status)
     return result.labelled(data.flat, data.names)
 
 
@@ -144,19 +134,14 @@ def initialize(
     require_rows(data)
     if not data.on_device:
         require_valid(data)
-    request = request._replace(origin=choose_origin(data))
-    table = (
-        pack_on_device([data]) if data.on_device else pack([data], request.origin, data.n_rows, 1)
-    )
+    request = request._replace(origin=(origin := choose_origin(data)))
+    table = pack_on_device([data]) if data.on_device else pack([data], origin, data.n_rows, 1)
     if data.on_device or is_traced(request):
-        start = programs.begin(plan, table, request, np.int32(0))
+        problem, state = programs.begin(plan, table, request, np.int32(0))
     else:
-        extent = chunks.extent_of(table)
-        [start] = begin_all(
-            plan, Survey(chunks.sample_of([table], extent.n_rows), extent), request, 1
-        )
-    experts, gates = start[1].trial
-    return Model(*jax.device_put((experts, gates, start[0].units.whitening)), data.flat, data.names)
+        [(problem, state)] = begin_all(plan, chunks.survey_whole(data, origin, table), request, 1)
+    (experts, gates), whitening = jax.device_put((state.trial, problem.units.whitening))
+    return Model(experts, gates, whitening, data.flat, data.names)
 
 
 def read_validation(validation: Any, data: Data) -> list[Data]:
@@ -207,13 +192,10 @@ def _fit_on_device(
         )
     n_rows, n_devices = sum(piece.n_rows for piece in pieces), plan.mesh.size if plan.mesh else 1
     table = pack(pieces, request.origin, n_devices * bucket(-(-n_rows // n_devices)), len(pieces))
-    extent = chunks.extent_of(table)
-    require_in_range(pieces[0], request.origin, extent.low, extent.high)
+    surveyed = chunks.survey_whole(pieces[0], request.origin, table)
     if under_trace(request):
         return programs.solve(plan, _place(plan, table), request, n_init)
-    starts = begin_all(
-        plan, Survey(chunks.sample_of([table], extent.n_rows), extent), request, n_init
-    )
+    starts = begin_all(plan, surveyed, request, n_init)
     _report_strays(pieces[0], request.origin, starts[0][0])
     table = _place(plan, table)
     return best_of([run_on_device(plan, table, n_rows, *start, tick) for start in starts])
@@ -235,8 +217,8 @@ def _fit_in_threads(
 
     tables, extents = map(list, zip(*in_parallel(load, groups)))
     extent = chunks.combine(extents)
-    require_in_range(data, request.origin, extent.low, extent.high)
-    surveyed = Survey(chunks.sample_of(tables, extent.n_rows), extent)
+    require_in_range(data, request.origin, extent)
+    surveyed = chunks.survey_of(tables, extent)
     starts = begin_all(plan, surveyed, request, n_init)
     units = starts[0][0].units
     _report_strays(data, request.origin, starts[0][0])

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from cemjax import programs, stages
+from cemjax import programs, stages, xp
 from cemjax.components import n_features
 from cemjax.drivers import work_per_row
 from cemjax.loop import Plan, State
@@ -66,7 +66,7 @@ def map_lanes(plan: Plan, together: bool, function: Callable[..., T], *arguments
     def local(own: list[Any], shared: list[Any]) -> T:
         def one(own: list[Any]) -> T:
             return function(
-                *structure.unflatten(b if a is None else a for a, b in zip(own, shared))
+                *jax.tree.unflatten(structure, [b if a is None else a for a, b in zip(own, shared)])
             )
 
         return jax.vmap(one)(own) if together else lax.map(one, own)
@@ -114,21 +114,21 @@ def finish(plan: Plan, together: bool, problem: Problem, state: State) -> Outcom
 @partial(jax.jit, static_argnums=(0, 1, 3))
 def solve(plan: Plan, together: bool, lanes: Lanes, n_init: int) -> FitResult:
     """All stages of all starts in one program, for rows that the host cannot read."""
-    results = []
+    outcomes = []
     for index in range(n_init):
         problem, state = begin(plan, together, lanes, jnp.int32(index))
         state = advance(plan, together, lanes, problem, state, jnp.int32(2**31 - 1))
-        results.append(finish(plan, together, problem, state).result)
-    return _best(results, jnp)
+        outcomes.append(finish(plan, together, problem, state))
+    return _best(outcomes).result
 
 
-def _best(starts: Sequence[T], xp: Any) -> T:
-    """For each lane, the outcome or result of its best start."""
+def _best(starts: Sequence[Outcome]) -> Outcome:
+    """For each lane, the outcome of its best start."""
     if len(starts) == 1:
         return starts[0]
-    merits = xp.stack([getattr(start, "result", start)._merit for start in starts])
-    chosen = merits.argmax(0), xp.arange(merits.shape[1])
-    return jax.tree.map(lambda *leaves: xp.stack(leaves)[chosen], *starts)
+    stacked = jax.tree.map(lambda *leaves: xp.stack(leaves), *starts)
+    merits = stacked.result._merit
+    return take(stacked, (merits.argmax(0), np.arange(merits.shape[1])))
 
 
 def _run_start(plan: Plan, together: bool, lanes: Lanes, index: int) -> Outcome:
@@ -193,7 +193,7 @@ def run(
         lanes = lanes._replace(request=lanes.request._replace(tol=tol))
         if plan.mesh is None:
             lanes = jax.device_put(lanes)
-        outcome = _best([_run_start(plan, together, lanes, k) for k in range(n_init)], np)
+        outcome = _best([_run_start(plan, together, lanes, k) for k in range(n_init)])
         tick(min(width, n_lanes - first))
         return outcome
 

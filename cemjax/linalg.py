@@ -6,10 +6,11 @@ and two batched LAPACK calls in one program can deadlock jaxlib 0.10.2 on a CPU.
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.typing import DTypeLike
 
 from cemjax import xp
+from cemjax.xp import Array
 
 matmul = xp.matmul
 

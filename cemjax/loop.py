@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.sharding import Mesh
 
 from cemjax import xp
@@ -16,6 +16,7 @@ from cemjax.priors import Penalty
 from cemjax.statistics import Statistics
 from cemjax.status import RUNNING, Status
 from cemjax.trees import blend, put, select
+from cemjax.xp import Array
 
 WINDOW = 10
 """Convergence is judged over this many iterations, since a single one can gain next to nothing."""
@@ -121,8 +122,8 @@ def update(
     """Judge the trial by its `statistics`, and propose the next."""
     method, last, weight = plan.method, state.current, statistics.weight[0]
     log_prior, gradient = score(state.trial, statistics, penalty)
-    total = statistics.log_likelihood[0] + log_prior
-    objective = (total + statistics.probed if method.models_inputs else total) / weight
+    of_inputs: Array = statistics.probed if method.models_inputs else 0
+    objective = (statistics.log_likelihood[0] + of_inputs + log_prior) / weight
 
     accepted = jnp.isfinite(objective)
     if method.monotone:

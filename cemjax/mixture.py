@@ -13,9 +13,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from cemjax.arrays import stays_on_device
+from cemjax.keys import key_data
 from cemjax.linalg import gram
 from cemjax.model import Predictor
-from cemjax.options import key_data
 from cemjax.queries import modes, moments, quantiles, regions, sampling, units
 from cemjax.queries.block import Outputs, factors, scaling_of
 from cemjax.queries.driver import Query, Rows, count_components, evaluate

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from cemjax.components import GateKind
 from cemjax.data import Data, require_alike
+from cemjax.keys import key_data
 from cemjax.loop import Plan
 from cemjax.methods import choose_method
 from cemjax.model import Flat, Model
@@ -32,22 +33,6 @@ def count(name: str, value: Any, least: int = 1) -> int:
         static = " Under jax.jit it must be static." if is_traced(value) else ""
         raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}.{static}")
     return int(value)
-
-
-def key_data(key: Any) -> Any:
-    """The two words of a threefry key, from a key of any kind or a seed."""
-    if isinstance(key, numbers.Integral):
-        high = int(key) >> 32 if int(key) >= 0 else 0
-        return np.array([high % 2**32, int(key) % 2**32], np.uint32)  # as jax.random.key gives
-    if isinstance(key, jax.Array | np.ndarray):
-        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
-            key = jax.random.key_data(key)
-        if key.dtype == np.uint32 and key.ndim == 1:
-            key = key if is_traced(key) else np.asarray(key)
-            return key if len(key) == 2 else key[:2] ^ key[-2:]
-        if jnp.issubdtype(key.dtype, jnp.integer) and key.ndim == 0:
-            return jax.random.key_data(jax.random.key(key, impl="threefry2x32"))
-    raise ValueError(f"key must be one JAX key or an integer seed; got {type(key).__name__}.")
 
 
 def _number(name: str, value: Any, dtype: np.dtype, rule: str, holds: Any) -> Any:
@@ -113,8 +98,11 @@ def read_options(
     stops_early: bool = False,
     mesh: Mesh | None = None,
     batched: bool = False,
+    **unknown: Any,
 ) -> tuple[Plan, Request, int]:
     """The plan, the request (without its origin) and the number of starts."""
+    if unknown:
+        raise TypeError(f"This function has no option {next(iter(unknown))!r}.")
     n_components, n_init = count("n_components", n_components), count("n_init", n_init)
     init = None if init is None else _start(init, data, n_components)
     gate = _gate(gate, init)

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 
 from cemjax import xp
 from cemjax.components import with_intercept
 from cemjax.linalg import add_diagonal, diagonal, invert_definite, jitter, matmul
 from cemjax.table import Table
+from cemjax.xp import Array
 
 
 def regress(sample: Table, targets: Array) -> Array:

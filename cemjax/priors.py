@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from jax import Array
 from jax.typing import ArrayLike
 
 from cemjax import xp
@@ -11,6 +10,7 @@ from cemjax.components import Components, Experts, Gates
 from cemjax.linalg import matmul
 from cemjax.pilot import Line, rounding_variance
 from cemjax.table import Table
+from cemjax.xp import Array
 
 
 class Prior(NamedTuple):
@@ -101,7 +101,7 @@ class Penalty(NamedTuple):
         return experts._replace(sharpness=xp.minimum(experts.sharpness, self.max_sharpness[None]))
 
 
-def encode(prior: Prior | None) -> ArrayLike:
+def encode(prior: Prior | None) -> Array:
     """`prior` as one (..., 7) array, -inf standing for a default, so that all share one program."""
     fields = [-np.inf if field is None else field for field in prior or Prior()]
     return xp.stack(xp.broadcast_arrays(*map(xp.asarray, fields)), -1)
@@ -117,9 +117,10 @@ def settle(encoded: Array, sample: Table, line: Line, active: Array) -> Penalty:
 
     size = sample.n_inputs + 1
     crowding = active.sum(dtype=dtype) * size / sample.sum()  # slopes to fit, for each row
-    linear = given(asked.gate_linear, 0.02 + 2 * crowding)
+    # With few inputs, each must carry a steep slope or a sharp gate alone; with many, few do.
+    linear = given(asked.gate_linear, (0.02 + 2 * crowding) * min(sample.n_inputs / 8, 2))
     quadratic = given(asked.gate_quadratic, 3 + 60 * size * crowding)
-    slope = given(asked.slope, 0.5)
+    slope = given(asked.slope, min(0.008 * sample.n_inputs**2, 1.5))
     unpooled = line.variance * xp.minimum(crowding, 1) ** 2 * xp.minimum(5 * crowding, 1)
     # An output that repeats an earlier one is a difference of large terms, and keeps fewer digits.
     is_first = np.arange(len(sample.y)) == 0

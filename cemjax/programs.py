@@ -29,7 +29,7 @@ ROWS = "rows"
 
 
 def _over_rows(plan: Plan, function: Callable[..., T], table: Table, *shared: Any) -> T:
-    """`function(table, *shared)`, with the table's rows split over the plan's mesh if it has one."""
+    """`function(table, *shared)`, with the rows split over the plan's mesh if it has one."""
     if plan.mesh is None:
         return function(table, *shared)
     return jax.shard_map(

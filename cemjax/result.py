@@ -10,7 +10,7 @@ from jax import Array
 from cemjax.components import Gates
 from cemjax.conversion import Joint, join
 from cemjax.model import Flat, Model, Names
-from cemjax.status import ConvergenceWarning, Status, warn
+from cemjax.status import Status
 from cemjax.summary import Summary, summarize_fit
 from cemjax.trees import in_float64, is_traced
 
@@ -105,15 +105,3 @@ class FitResult:
             f"FitResult({self.model}, log_likelihood={float(self.log_likelihood):.5g}, "
             f"n_iter={int(self.n_iter)}, status={Status(int(self.status)).name})"
         )
-
-
-def warn_unless_converged(result: FitResult) -> None:
-    status = np.asarray(result.status)
-    failed = np.flatnonzero(~np.asarray(result.converged))
-    if len(failed):
-        message = Status(status.flat[failed[0]]).message
-        if status.ndim:
-            message = (
-                f"{len(failed)} of {status.size} fits did not converge. Fit {failed[0]}: {message}"
-            )
-        warn(message, ConvergenceWarning)

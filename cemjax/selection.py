@@ -8,26 +8,19 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cemjax import chunks, lanes
-from cemjax.data import (
-    Data,
-    choose_origin,
-    find_strays,
-    pack,
-    read,
-    require_in_range,
-    require_rows,
-    require_valid,
-    warn_of_strays,
-)
+from cemjax.data import Data, read_on_host
+from cemjax.keys import generator
 from cemjax.lanes import Lanes, Outcome
 from cemjax.loop import Plan
 from cemjax.model import Model
-from cemjax.options import count, key_data, read_options
+from cemjax.options import count, read_options
+from cemjax.packing import choose_origin, pack, require_in_range
 from cemjax.progress import Tick, progress_bar
-from cemjax.result import FitResult, warn_unless_converged
+from cemjax.result import FitResult
 from cemjax.sizes import bucket
 from cemjax.stages import Request
-from cemjax.status import Status
+from cemjax.status import Status, warn_unless_converged
+from cemjax.strays import find_strays, warn_of_strays
 from cemjax.trees import take
 
 
@@ -95,10 +88,14 @@ def cross_validate(
             request = lanes.spread(request, 1)
             request = request._replace(n_active=np.repeat(sizes[members], n_folds).astype(np.int32))
             which = np.tile(np.arange(n_folds), len(members))
-            outcome = fit_reweighted(plan, data, request, which, split, n_init, batch_size, tick)
-            scores[members] = np.reshape(outcome.result.validation_log_likelihood, (-1, n_folds))
+            outcome = _fit_reweighted(plan, data, request, which, split, n_init, batch_size, tick)
+            scores[members] = np.asarray(outcome.result.validation_log_likelihood).reshape(
+                -1, n_folds
+            )
             status[members] = outcome.result.status.reshape(-1, n_folds)
-    report_strays(data, outcome)
+    _report_strays(data, outcome)
+    # A spare component that empties is only a candidate too large, which its score shows.
+    warn_unless_converged(np.where(status == Status.EMPTY_COMPONENT, Status.CONVERGED, status))
     shares = np.bincount(fold_of, data.weights)
     totals = np.where((status < Status.NUMERICAL_FAILURE).all(-1), scores @ shares, -np.inf)
     return CrossValidation(sizes, scores, status, fold_of, int(sizes[np.nanargmax(totals)]))
@@ -133,7 +130,7 @@ def bootstrap(
             f"model must be a Model, such as result.model; got {type(model).__name__}."
         )
     plan, request, _ = read_options(key, data, model.n_components, init=model, **options)
-    unit_of, n_units = number_units(data, groups)
+    unit_of, n_units = _number_units(data, groups)
 
     def resample(index: int) -> np.ndarray:
         draws = generator(key, index).integers(n_units, size=n_units)
@@ -141,28 +138,13 @@ def bootstrap(
 
     with progress_bar(progress, "fits", n_resamples) as tick:
         request, which = lanes.spread(request, 1), np.arange(n_resamples)
-        outcome = fit_reweighted(plan, data, request, which, resample, 1, batch_size, tick)
-    report_strays(data, outcome)
-    warn_unless_converged(outcome.result)
+        outcome = _fit_reweighted(plan, data, request, which, resample, 1, batch_size, tick)
+    _report_strays(data, outcome)
+    warn_unless_converged(outcome.result.status)
     return jax.device_put(outcome.result).labelled(data.flat, data.names)
 
 
-def read_on_host(x: Any, y: Any, weights: Any) -> Data:
-    """Valid rows, for a function that makes its choices on the host."""
-    data = read(x, y, weights)
-    if data.on_device:
-        raise ValueError("x, y and weights must be readable here: not traced, and not sharded.")
-    require_valid(data)
-    require_rows(data)
-    return data
-
-
-def generator(key: ArrayLike, *path: int) -> np.random.Generator:
-    """Random numbers for the host."""
-    return np.random.default_rng([*key_data(key).tolist(), *path])
-
-
-def fit_reweighted(
+def _fit_reweighted(
     plan: Plan,
     data: Data,
     request: Request,
@@ -175,14 +157,13 @@ def fit_reweighted(
     """A fit for each k in `which`, with the weights multiplied by the (1 or 2, N) `factors(k)`."""
     origin, capacity = choose_origin(data), bucket(data.n_rows)
     table = pack([data], origin, capacity, 1)
-    extent = chunks.extent_of(table)
-    require_in_range(data, origin, extent.low, extent.high)
+    require_in_range(data, origin, chunks.extent_of(table))
     values, request = jax.device_put(table.values[None]), request._replace(origin=origin[None])
 
     def load(numbers: np.ndarray) -> Lanes:
         scaled = np.stack([factors(k) for k in which[numbers].tolist()]).astype(origin.dtype)
         scaled = np.pad(scaled, ((0, 0), (0, 0), (0, capacity - data.n_rows))) * table.weights
-        folds, n_rows = which[numbers].astype(np.int32), np.int32([data.n_rows])
+        folds, n_rows = which[numbers].astype(np.int32), np.full(1, data.n_rows, np.int32)
         return Lanes(
             table.with_rows(values, scaled), lanes.of_lanes(request, numbers), folds, n_rows
         )
@@ -193,13 +174,13 @@ def fit_reweighted(
     return lanes.run(plan, load, len(which), width, n_init, tick)
 
 
-def report_strays(data: Data, outcome: Outcome) -> None:
+def _report_strays(data: Data, outcome: Outcome) -> None:
     if outcome.has_strays.any():
         fences = take(outcome, outcome.has_strays.argmax())
         warn_of_strays(find_strays(data, choose_origin(data), fences).tolist())
 
 
-def number_units(data: Data, labels: Any, name: str = "groups") -> tuple[np.ndarray, int]:
+def _number_units(data: Data, labels: Any, name: str = "groups") -> tuple[np.ndarray, int]:
     """For each row, the number of its group (or of itself), counting those with weight."""
     labels = np.arange(data.n_rows) if labels is None else np.asarray(labels)
     if labels.shape != (data.n_rows,):
@@ -216,11 +197,11 @@ def number_units(data: Data, labels: Any, name: str = "groups") -> tuple[np.ndar
 
 def _folds(key: ArrayLike, data: Data, folds: Any, groups: Any) -> np.ndarray:
     if np.ndim(folds) > 0:
-        fold_of, n_folds = number_units(data, folds, "folds")
+        fold_of, n_folds = _number_units(data, folds, "folds")
         if n_folds < 2 or groups is not None:
             raise ValueError("folds must have two or more labels, and cannot go with groups.")
         return fold_of
-    n_folds, (unit_of, n_units) = count("folds", folds, least=2), number_units(data, groups)
+    n_folds, (unit_of, n_units) = count("folds", folds, least=2), _number_units(data, groups)
     if n_units < n_folds:
         raise ValueError(f"folds is {n_folds}, but there are only {n_units} rows or groups.")
     return (generator(key).permutation(n_units) % n_folds)[unit_of]

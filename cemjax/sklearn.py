@@ -17,16 +17,15 @@ except ImportError as error:
 
 from cemjax.arrays import column_names, to_floats
 from cemjax.components import GateKind
-from cemjax.data import distinct_rows
+from cemjax.data import distinct_rows, read_on_host
 from cemjax.ensemble.building import fit_ensemble
-from cemjax.ensemble.search import N_PASSES
+from cemjax.ensemble.workshop import N_PASSES
 from cemjax.fitting import fit_data
 from cemjax.mixture import Mixture
 from cemjax.model import Names
 from cemjax.options import MAX_ITER, TOL
 from cemjax.prediction import predict
 from cemjax.priors import Prior
-from cemjax.selection import read_on_host
 
 __all__ = ["CEMRegressor", "log_likelihood_scorer"]
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jax import Array
 
 from cemjax import loop, xp
 from cemjax.bells import narrowed
@@ -21,6 +20,7 @@ from cemjax.survey import Survey
 from cemjax.trees import cast
 from cemjax.units import Units, choose_units
 from cemjax.workers import host_arithmetic
+from cemjax.xp import Array
 
 EMPTY = 0.1
 """A component that explains fewer rows than this has emptied."""

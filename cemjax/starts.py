@@ -1,7 +1,6 @@
 """Where a fit begins: k-means on a whitened sample, or a model that the user gives."""
 
 import numpy as np
-from jax import Array
 
 from cemjax import xp
 from cemjax.components import ABSENT, Components, Experts, GateKind, Gates
@@ -19,6 +18,7 @@ from cemjax.pilot import Line, regress
 from cemjax.table import Table
 from cemjax.trees import cast
 from cemjax.whitening import Whitening
+from cemjax.xp import Array
 
 N_CANDIDATES = 6
 N_LLOYD_STEPS = 5

@@ -4,6 +4,9 @@ import enum
 import sys
 import warnings
 
+import numpy as np
+from jax.typing import ArrayLike
+
 
 class Status(enum.IntEnum):
     """Compare with `result.status`, an int32."""
@@ -60,3 +63,11 @@ def warn(message: str, category: type[Warning]) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] == __package__:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def warn_unless_converged(status: ArrayLike) -> None:
+    """Warn once about a fit, or a batch of fits."""
+    codes = np.asarray(status)
+    if len(failed := np.flatnonzero(codes > Status.STOPPED_EARLY)):
+        which = f"{len(failed)} of {codes.size} fits did not converge. Fit {failed[0]}: "
+        warn(which * (codes.ndim > 0) + Status(codes.flat[failed[0]]).message, ConvergenceWarning)

@@ -43,7 +43,7 @@ def save(path: str | os.PathLike[str], model: Model | Ensemble) -> None:
     """
     if not isinstance(model, Model | Ensemble):
         raise ValueError(
-            f"model must be a Model or an Ensemble, such as result.model; got {type(model).__name__}."
+            f"model must be a Model or an Ensemble, such as result.model; got {type(model)}."
         )
     header = {
         "format": FORMAT,
@@ -103,13 +103,13 @@ def _assemble(header: dict[str, Any], archive: Any) -> Model | Ensemble:
     if sizes["t"] != sizes["x"] + 1 or sizes["f"] not in (1, sizes["t"], n_features(sizes["x"])):
         raise ValueError("its arrays disagree about the number of inputs")
 
-    model = jax.tree.structure(layout).unflatten(arrays.values())
+    model = jax.tree.unflatten(jax.tree.structure(layout), arrays.values())
     names = Names(**{side: given and tuple(given) for side, given in header["names"].items()})
     return dataclasses.replace(_placed(model), flat=Flat(**header["flat"]), names=names)
 
 
 def _placed(model: Any) -> Any:
-    """On the device. With x64 off that means float32, so a float64 model's shifts are split anew."""
+    """On the device. With x64 off that means float32, so float64 shifts are split anew."""
     dtype = jax.dtypes.canonicalize_dtype(model.whitening.rotation.dtype)
     if dtype != model.whitening.rotation.dtype:
         x, y = (split_shift(side.origin + side.offset, side.scale) for side in model.whitening[:2])

@@ -4,31 +4,22 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from cemjax import chunks, programs
-from cemjax.data import (
-    Data,
-    choose_origin,
-    find_strays,
-    pack,
-    read,
-    require_alike,
-    require_in_range,
-    require_valid,
-    warn_of_strays,
-)
+from cemjax.data import Data, read, require_alike, require_valid
 from cemjax.drivers import begin_all, best_of, run_on_host
 from cemjax.fitting import read_validation
 from cemjax.loop import State
 from cemjax.options import read_options
+from cemjax.packing import choose_origin, pack, require_in_range
 from cemjax.progress import progress_bar
-from cemjax.result import FitResult, warn_unless_converged
+from cemjax.result import FitResult
 from cemjax.sizes import bucket
 from cemjax.statistics import Statistics
-from cemjax.survey import Survey
+from cemjax.status import warn_unless_converged
+from cemjax.strays import find_strays, warn_of_strays
 from cemjax.table import Table
 from cemjax.workers import in_parallel, n_workers
 
@@ -71,8 +62,8 @@ def fit_stream(
     request = request._replace(origin=origin)
 
     extent = chunks.combine(source.map(lambda table, _: chunks.extent_of(table)))
-    require_in_range(first, origin, extent.low, extent.high)
-    surveyed = Survey(chunks.sample_of(source.map(lambda table, _: table), extent.n_rows), extent)
+    require_in_range(first, origin, extent)
+    surveyed = chunks.survey_of(source.map(lambda table, _: table), extent)
     starts = begin_all(plan, surveyed, request, n_init)
     units = starts[0][0].units
     if np.asarray(starts[0][0].has_strays):
@@ -86,7 +77,7 @@ def fit_stream(
 
     with progress_bar(progress, "passes") as tick:
         result = best_of([run_on_host(plan, sweep, *start, tick) for start in starts])
-    warn_unless_converged(result)
+    warn_unless_converged(result.status)
     return result.labelled(first.flat, first.names)
 
 
@@ -124,8 +115,7 @@ class _Source:
                 # Rows wait for their table to fill, and a reader may reuse its buffer meanwhile.
                 size = chunks.largest_chunk(piece.n_inputs + piece.n_outputs)
                 for start in range(0, piece.n_rows, size):
-                    part = piece.rows(start, start + size)
-                    yield Data(*jax.tree.map(np.array, part[:3]), *part[3:])
+                    yield piece.rows(start, start + size).map(np.array)
 
     def pieces(self) -> Iterator[Data]:
         """One pass over the training rows."""

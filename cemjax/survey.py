@@ -4,10 +4,10 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import Array
 
 from cemjax import xp
 from cemjax.table import Table
+from cemjax.xp import Array
 
 SAMPLE_SIZE = 4096
 

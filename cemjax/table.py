@@ -5,9 +5,10 @@ from typing import Self
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from cemjax import xp
+from cemjax.xp import Array
 
 
 @jax.tree_util.register_dataclass

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 
 from cemjax import xp
 from cemjax.linalg import (
@@ -17,6 +16,7 @@ from cemjax.linalg import (
 from cemjax.survey import Extent, Survey
 from cemjax.table import Table
 from cemjax.whitening import Scaling, Whitening
+from cemjax.xp import Array
 
 GAP = 8.0
 """A stray value is this many times further from the middle than every ordinary one."""

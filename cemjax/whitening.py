@@ -6,10 +6,10 @@ Inside the library rows lie along the last axis: a block of B inputs is (Dx, B).
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 
 from cemjax import xp
 from cemjax.linalg import matmul
+from cemjax.xp import Array
 
 
 def _within_reach(values: Array) -> Array:

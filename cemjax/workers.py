@@ -23,7 +23,7 @@ Output = TypeVar("Output")
 
 def on_cpu() -> bool:
     """Whether new arrays go to a CPU."""
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     return getattr(device, "platform", device or jax.default_backend()) == "cpu"
 
 
@@ -62,11 +62,7 @@ def in_parallel(function: Callable[[Item], Output], items: Iterable[Item]) -> li
         return [jax.block_until_ready(function(item)) for item in items]
 
     # JAX's context managers are local to a thread.
-    settings = {
-        jax.enable_x64: jax.config.jax_enable_x64,
-        jax.default_device: jax.config.jax_default_device,
-    }
-
+    settings = {setting: setting.value for setting in (jax.enable_x64, jax.default_device)}
     outputs: list[Any] = [None] * len(items)
     waiting = collections.deque(enumerate(items))
 

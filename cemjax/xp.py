@@ -7,7 +7,7 @@ on the host, and traced or batched calls on the device.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +17,28 @@ from jax import lax
 T = TypeVar("T")
 
 
+Array: TypeAlias = Any
+"""A NumPy or a JAX array."""
+
+
 def on_device(*values: Any) -> bool:
-    return any(
-        on_device(*value) if isinstance(value, list | tuple) else isinstance(value, jax.Array)
-        for value in values
-    )
+    for value in values:
+        if isinstance(value, np.ndarray | int | float):  # the usual case, and the quickest test
+            continue
+        if on_device(*value) if isinstance(value, list | tuple) else isinstance(value, jax.Array):
+            return True
+    return False
 
 
-@functools.cache
 def __getattr__(name: str) -> Callable[..., Any]:
     if name.startswith("_"):
         raise AttributeError(name)
     host, device = getattr(np, name), getattr(jnp, name)
-    return lambda *args, **options: (device if on_device(*args) else host)(*args, **options)
+
+    def either(*args: Any, **options: Any) -> Any:
+        return (device if on_device(*args) else host)(*args, **options)
+
+    return globals().setdefault(name, either)
 
 
 def matmul(a: Any, b: Any) -> Any:

@@ -9,9 +9,10 @@ from scipy import special
 import cemjax
 from cemjax import Model, Prior, xp
 from cemjax.components import Components
-from cemjax.data import pack, read
+from cemjax.data import read
 from cemjax.methods.steps import score
 from cemjax.methods.thesis import log_width
+from cemjax.packing import pack
 from cemjax.pilot import fit_line
 from cemjax.priors import encode, settle
 from cemjax.statistics import evaluator, gather
@@ -59,7 +60,7 @@ def test_bound_is_the_equation_and_lies_below_the_rise(seed, distance):
     rows = (special.softmax(z, 1) * (gates + experts - z)).sum(1) - r * np.exp(gates).sum(1) + 1
     Q = cemjax.bound(Model.from_parameters(new), Model.from_parameters(old), X, Y, WEIGHTS)
     np.testing.assert_allclose(Q, WEIGHTS @ rows, rtol=1e-9, atol=1e-9)
-    assert Q <= WEIGHTS @ (scipy_log_prob(new, X, Y) - scipy_log_prob(old, X, Y)) + 1e-9
+    assert WEIGHTS @ (scipy_log_prob(new, X, Y) - scipy_log_prob(old, X, Y)) + 1e-9 >= Q
     assert (abs(Q) < 1e-9) == (distance == 0)
 
 

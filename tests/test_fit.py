@@ -178,7 +178,7 @@ def changed(array, index, value):
         ({"x": changed(X, (5, 1), np.nan)}, "x must be finite, but row 5, column 1 is NaN"),
         ({"y": changed(Y, 9, np.inf)}, "y must be finite, but row 9 is infinite"),
         ({"y": np.ma.masked_where(np.arange(2000) == 3, Y)}, "row 3 is NaN or missing"),
-        ({"x": FRAME.astype("Float64").mask(FRAME == X[4, 0])}, "row 4, column 'speed'"),
+        ({"x": FRAME.astype("Float64").mask(X[4, 0] == FRAME)}, "row 4, column 'speed'"),
         ({"x": FRAME.assign(city="Oslo")}, "row 0, column 'city' is 'Oslo'"),
         ({"x": X.astype(str)}, "x must hold real numbers"),
         ({"y": Y + 1j}, "y must hold real numbers, but holds complex"),

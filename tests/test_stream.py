@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from samples import score, unconverged, wave
@@ -10,7 +12,7 @@ EDGES = [0, 1, 1, 700, 20_000, 20_003, 70_000]
 
 
 def batches(x=X, y=Y):
-    for start, stop in zip(EDGES, EDGES[1:]):
+    for start, stop in itertools.pairwise(EDGES):
         yield x[start:stop], y[start:stop]
 
 

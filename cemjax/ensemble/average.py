@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from cemjax import xp
 from cemjax.components import Components, with_intercept
@@ -14,6 +13,7 @@ from cemjax.ensemble.warp import Warp
 from cemjax.linalg import matmul
 from cemjax.model import Flat, Names
 from cemjax.whitening import Whitening
+from cemjax.xp import Array
 
 
 class Member(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from cemjax import xp
 from cemjax.ensemble.average import Member, Pull, pool
@@ -19,6 +19,7 @@ from cemjax.queries.block import log_normal, transform
 from cemjax.table import Table
 from cemjax.trees import cast, take
 from cemjax.workers import in_parallel
+from cemjax.xp import Array
 
 PULLS = Pull(np.repeat([0, 0.5, 1], 2), np.tile([0, 0.15], 3))
 WIDTHS = 2 ** (np.array([-18, -15, -12, -9, -6, -4, -2, -1, 0, 1, 2]) / 4)

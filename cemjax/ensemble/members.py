@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from cemjax import lanes, loop, programs
 from cemjax.components import with_intercept
@@ -18,6 +17,7 @@ from cemjax.priors import Penalty
 from cemjax.starts import from_clusters
 from cemjax.statistics import evaluator
 from cemjax.table import Table
+from cemjax.xp import Array
 
 TOL = 1e-4
 

@@ -37,11 +37,10 @@ MARGINAL_INDEX = 0
 
 
 def largest_size(n_rows: float, n_inputs: int) -> int:
-    """A power of two that leaves each expert a few rows for each of its slopes."""
-    affordable = min(
-        n_rows / (3 * (n_inputs + 1)), np.sqrt(n_rows) * min(0.75, 7 / (n_inputs + 1)), 128
-    )
-    return 2 ** max(2, round(np.log2(max(affordable, 1))))
+    """A power of two that leaves each expert a few rows for each slope, and is quick to fit."""
+    supported = n_rows / (3 * (n_inputs + 1))
+    affordable = 3 * n_rows**0.36 * min(1, 9 / (n_inputs + 1))
+    return 2 ** round(np.log2(np.clip(min(supported, affordable), 4, 128)))
 
 
 def first_round(largest: int) -> Recipe:

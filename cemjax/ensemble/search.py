@@ -1,130 +1,60 @@
 """Choosing members: rounds of fits that are scored on held-out rows, weighted, and bred from."""
 
-import dataclasses
-from typing import NamedTuple
-
 import jax
 import numpy as np
 
 from cemjax import lanes
-from cemjax.components import ABSENT, GateKind
-from cemjax.drivers import work_per_row
-from cemjax.ensemble.average import Member
-from cemjax.ensemble.members import Order, Report, Rows, fit_members
+from cemjax.ensemble import calibration, recipes
 from cemjax.ensemble.recipes import Recipe
-from cemjax.loop import Plan
-from cemjax.methods.accelerated import Accelerated
-from cemjax.priors import Penalty
-from cemjax.progress import Tick
-from cemjax.trees import cast, take
-from cemjax.workers import in_parallel
+from cemjax.ensemble.workshop import N_FOLDS, Round, Workshop
+from cemjax.trees import take
 
-N_PASSES = 80
+N_ROUNDS = 3
+N_CALIBRATED = 10
 N_STACKING_STEPS = 25
 """Stopping EM early keeps weight on near-equal members, which a few held-out rows cannot rank."""
 
-WORTH_A_PROGRAM = 5e7
-"""Operations in a pass from which smaller members repay a compiled program of their own."""
+
+def search(shop: Workshop, n_bred: int) -> tuple[Round, np.ndarray, np.ndarray]:
+    """All recipes tried, their weights, and each fold's information about the inputs."""
+    held = np.flatnonzero(shop.rows.fold_of < N_FOLDS)
+    fold_of, counts = shop.rows.fold_of[held], np.asarray(shop.rows.table.counts)[held]
+    folds, n_inputs = np.unique(fold_of), shop.bases.shape[1]
+    information = np.broadcast_to(np.eye(n_inputs), (len(folds), 2, n_inputs, n_inputs))
+    batch: Recipe = recipes.first_round(shop.largest)
+    rounds = []
+    for _ in range(N_ROUNDS):
+        rounds.append(shop.fit(batch, folds, information))
+        tried = lanes.join(rounds)
+        shares = stack(tried.reports.log_likelihood[:, fold_of, held], counts)
+        information = _pooled_information(shop.bases, tried, shares)
+        parents = take(tried.recipes, recipes.draw(shares, n_bred))
+        batch = recipes.mutate(shop.rng, parents, shop.largest)
+    # With about as many inputs as rows, held-out rows say little; lean on y's marginal.
+    total = np.asarray(shop.rows.table.counts).sum()
+    doubt = 10 * ((n_inputs + 1) / total) ** 2 / total
+    shares[recipes.MARGINAL_INDEX] += doubt
+    return tried, shares / shares.sum(), information
 
 
-class Round(NamedTuple):
-    """R recipes, each fitted with each of F folds left out. Reports have axes (R, F)."""
-
-    recipes: Recipe
-    reports: Report
-
-
-@dataclasses.dataclass(frozen=True)
-class Workshop:
-    """Turns recipes into fitted members, for one data set.
-
-    Attributes:
-        bases: (2, Dx, 1 + 2 Dx), the maps to whitened plain and to whitened warped inputs.
-        penalty: the default for one component, whose floor and noise scale all members share.
-        n_scored: how many leading rows hold all the folds.
-    """
-
-    rows: Rows
-    bases: np.ndarray
-    penalty: Penalty
-    largest: int
-    gate: GateKind
-    n_scored: int
-    rng: np.random.Generator
-    tick: Tick
-
-    def fit(self, recipes: Recipe, folds: np.ndarray, information: np.ndarray) -> Round:
-        """Fit every recipe without each of the F `folds`, given (F, 2, Dx, Dx) `information`."""
-        n_recipes, n_folds = len(recipes.size), len(folds)
-        each = take(recipes, np.repeat(np.arange(n_recipes), n_folds))
-        which = np.tile(np.arange(n_folds), n_recipes)
-        warped = each.warped.astype(int)
-        orders = Order(
-            key=self.rng.integers(2**32, size=(len(which), 2), dtype=np.uint32),
-            fold=folds[which].astype(np.int32),
-            penalty=self._penalties(each),
-            projection=_stretch(information[which, warped], each.focus) @ self.bases[warped],
-        )
-        reports = self._run(cast(orders, self.rows.table.values.dtype), each.size)
-        return Round(recipes, jax.tree.map(lambda a: a.reshape(-1, n_folds, *a.shape[1:]), reports))
-
-    def _penalties(self, recipes: Recipe) -> Penalty:
-        quadratic, linear, slope, variance, count, spread = 10**recipes.strengths.T
-        shared = jax.tree.map(lambda a: np.repeat(a[None], len(slope), 0), self.penalty)
-        return shared._replace(
-            active=np.arange(self.largest) < recipes.size[:, None],
-            gate=np.stack([np.minimum(linear, 0.01), linear, quadratic], -1),
-            slope=slope,
-            slope_spread=spread,
-            noise_count=count,
-            noise_variance=np.minimum(
-                shared.noise_variance * (variance * recipes.size**2)[:, None], 1
-            ),
-        )
-
-    def _run(self, orders: Order, sizes: np.ndarray) -> Report:
-        """Fit the orders, padded to one of at most three sizes so that few programs compile."""
-        table, together = self.rows.table, lanes.in_step()
-        n_inputs, n_outputs = self.bases.shape[1], len(table.values) - table.n_inputs
-        plan = Plan(self.largest, self.gate, Accelerated(), N_PASSES)
-        large = self.rows.n_rows * work_per_row(plan, n_inputs, n_outputs) > WORTH_A_PROGRAM
-        caps = np.unique(np.maximum(self.largest // np.array([8, 2, 1] if large else [1]), 2))
-        cap_of = caps[np.searchsorted(caps, sizes)]
-        width = 1
-        if together:
-            width = lanes.choose_width(plan, 16, len(table.counts), n_inputs, n_outputs)
-        calls = [
-            numbers[first : first + width]
-            for numbers in (np.flatnonzero(cap_of == cap) for cap in caps[::-1])
-            for first in range(0, len(numbers), width)
-        ]
-
-        def call(numbers: np.ndarray) -> Report:
-            cap, some = int(cap_of[numbers[0]]), take(orders, np.resize(numbers, width))
-            some = some._replace(penalty=some.penalty._replace(active=some.penalty.active[:, :cap]))
-            sized = plan._replace(n_components=cap)
-            report = fit_members(sized, self.n_scored, together, self.rows, some)
-            report = jax.tree.map(lambda leaf: np.asarray(leaf)[: len(numbers)], report)
-            self.tick(len(numbers))
-            return report._replace(member=resized(report.member, self.largest))
-
-        return take(lanes.join(in_parallel(call, calls)), np.argsort(np.concatenate(calls)))
-
-
-def resized(members: Member, size: int) -> Member:
-    """Stacked members with their components cut, or padded with absent ones, to `size`."""
-    held = members.components.gates.coefficients.shape[1]
-    components = take(members.components, np.s_[:, np.minimum(np.arange(size), held - 1)])
-    components.gates.coefficients[:, held:, 0] = ABSENT
-    return members._replace(components=components)
-
-
-def _stretch(information: np.ndarray, power: np.ndarray) -> np.ndarray:
-    """Powers of (K, Dx, Dx) matrices with unit mean eigenvalue, keeping the total variance."""
-    values, vectors = np.linalg.eigh(information)
-    values = (np.maximum(values, 0) + 0.003) ** power[:, None]
-    values /= np.sqrt(np.square(values).mean(-1, keepdims=True))
-    return (vectors * values[:, None]) @ vectors.mT
+def calibrate_on_folds(
+    shop: Workshop, tried: Round, parents: np.ndarray
+) -> calibration.Calibration:
+    """Calibrate the fold members of the recipes that were kept."""
+    table, fold_of = jax.device_get(shop.rows.table), shop.rows.fold_of
+    distinct, copies = np.unique(parents, return_counts=True)
+    kept = np.argsort(-copies, stable=True)[:N_CALIBRATED]
+    shares = np.pad(copies[kept] / copies[kept].sum(), (0, N_CALIBRATED - len(kept)))
+    log_weights = np.log(shares + 1e-30).astype(table.values.dtype)
+    members = take(tried.reports.member, np.resize(distinct[kept], N_CALIBRATED))
+    blocks = []
+    for fold in range(members.projection.shape[1]):
+        held, size = np.flatnonzero(fold_of == fold), 64
+        for block in np.split(held, range(size, len(held), size)):
+            counts = np.pad(table.counts[block], (0, size - len(block)))
+            rows = table.with_rows(table.values[:, np.resize(block, size)], counts[None])
+            blocks.append(calibration.HeldOut(take(members, np.s_[:, fold]), log_weights, rows))
+    return calibration.calibrate(blocks, table.counts.sum(), shop.penalty.max_sharpness)
 
 
 def stack(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -137,7 +67,7 @@ def stack(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return weights
 
 
-def pooled_information(bases: np.ndarray, fitted: Round, weights: np.ndarray) -> np.ndarray:
+def _pooled_information(bases: np.ndarray, fitted: Round, weights: np.ndarray) -> np.ndarray:
     """(F, 2, Dx, Dx): what the members of each fold found, about plain and about warped inputs."""
     warped = fitted.recipes.warped.astype(int)
     stretch = fitted.reports.member.projection @ np.linalg.pinv(bases)[warped][:, None]

@@ -4,10 +4,10 @@ from statistics import NormalDist
 from typing import NamedTuple, Self
 
 import numpy as np
-from jax import Array
 
 from cemjax import xp
 from cemjax.table import Table
+from cemjax.xp import Array
 
 _SCORES = np.linspace(-2.5, 2.5, 11)
 _LEVELS = np.array([NormalDist().cdf(score) for score in _SCORES])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from cemjax import xp
@@ -16,6 +16,7 @@ from cemjax.methods.protocol import Method, Outcome
 from cemjax.methods.steps import preconditioner
 from cemjax.priors import Penalty
 from cemjax.trees import blend, put
+from cemjax.xp import Array
 
 N_PAIRS = 10
 LEAST_CURVATURE = 0.05

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from cemjax import xp
 from cemjax.components import Components, Gates
@@ -15,6 +14,7 @@ from cemjax.methods.steps import gate_curvature, gate_direction, maximize_expert
 from cemjax.priors import Penalty
 from cemjax.statistics import Probe, Statistics, Terms
 from cemjax.trees import blend, select
+from cemjax.xp import Array
 
 
 class GateStep(NamedTuple):

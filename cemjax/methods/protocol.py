@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
 
 from cemjax.components import Components
 from cemjax.priors import Penalty
 from cemjax.statistics import Probe, Statistics
 from cemjax.trees import blend
+from cemjax.xp import Array
 
 
 class Outcome(NamedTuple):

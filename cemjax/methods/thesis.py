@@ -9,7 +9,6 @@ import functools
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from cemjax.bells import Bells, proper, to_bells, to_quadratic
 from cemjax.components import Components, Gates, symmetric
@@ -19,6 +18,7 @@ from cemjax.methods.steps import maximize_experts
 from cemjax.priors import Penalty
 from cemjax.statistics import Probe, Terms
 from cemjax.trees import select
+from cemjax.xp import Array
 
 EXPERTS, ALPHA, MU, SIGMA = range(4)
 CELLS_PER_UNIT, LAST_RHO = 64, 32
