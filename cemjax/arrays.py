@@ -1,7 +1,7 @@
 """From what users hold (lists, arrays, tables) to arrays of floats, or to a clear error."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -59,6 +59,8 @@ def to_floats(name: str, value: Any) -> Any:
 
 
 def _to_numpy(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, Mapping):
+        raise ValueError(f"{name} is a mapping. Pass an array, or a table such as a DataFrame.")
     if hasattr(value, "toarray"):
         raise ValueError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     if hasattr(value, "iloc"):  # pandas would box mixed or nullable columns, entry by entry
@@ -95,6 +97,17 @@ def require_finite(
         cause = "NaN or missing" if np.isnan(np.atleast_1d(array)[*index]) else "infinite"
         index[0] += first_row
         raise ValueError(f"{name} must be finite, but {describe_entry(index, names)} is {cause}.")
+
+
+def require_paired(x: Any, y: Any) -> None:
+    """Raise if two pandas objects hold the same rows in different orders."""
+    if not (hasattr(x, "iloc") and hasattr(y, "iloc")) or x.index.equals(y.index):
+        return
+    if len(x) == len(y) and x.index.is_unique and x.index.isin(y.index).all():
+        raise ValueError(
+            "x and y have the same index labels in different orders. Pair them by label with "
+            "y.loc[x.index], or by position with y.to_numpy()."
+        )
 
 
 def require_names(name: str, found: Sequence[str] | None, expected: Sequence[str] | None) -> None:

@@ -12,14 +12,14 @@ from cemjax.arrays import stays_on_device
 from cemjax.data import Data, read, require_alike
 from cemjax.lanes import Lanes
 from cemjax.loop import Plan
-from cemjax.options import count, read_options
+from cemjax.options import read_options
 from cemjax.packing import choose_origin, pack, pack_on_device
 from cemjax.progress import progress_bar
 from cemjax.result import FitResult
 from cemjax.sizes import bucket
 from cemjax.stages import Request
-from cemjax.status import warn_unless_converged
-from cemjax.strays import find_strays, warn_of_strays
+from cemjax.status import Status, warn_unless_converged
+from cemjax.strays import report_strays
 from cemjax.table import Table
 from cemjax.trees import take, under_trace
 
@@ -61,11 +61,13 @@ def fit_many(
         if len(part) != n_sets:
             raise ValueError(f"validation must have {n_sets} sets, like xs; got {len(part)}.")
     plan, request, n_init = read_options(
-        key, first, n_components, stops_early=len(parts) > 1, batched=True, **options
+        key, first, n_components, options, stops_early=len(parts) > 1, batched=True
     )
     request = lanes.spread(request, n_sets)
     if under_trace(request) or any(part.on_device for part in parts):
-        return _fit_unread(plan, parts, request, n_init).labelled(first.flat, first.names)
+        return _fit_unread(plan, parts, request, n_init, batch_size).labelled(
+            first.flat, first.names
+        )
 
     lengths = np.sum([part.lengths for part in parts], 0)
     capacities = np.array([bucket(length) for length in lengths.tolist()])
@@ -75,18 +77,18 @@ def fit_many(
     with progress_bar(progress, "fits", n_sets) as tick:
         for sets in groups:
             capacity = int(capacities[sets[0]])
-            width = lanes.choose_width(plan, len(sets), capacity, first.n_inputs, first.n_outputs)
-            if batch_size is not None:
-                width = min(count("batch_size", batch_size), len(sets))
+            columns = first.n_inputs, first.n_outputs
+            width = lanes.choose_width(plan, len(sets), capacity, *columns, batch_size)
             load = _loader(parts, sets, request._replace(origin=origins), lengths, capacity)
             outcomes.append(lanes.run(plan, load, len(sets), width, n_init, tick))
     outcome = take(lanes.join(outcomes), np.argsort(np.concatenate(groups)))
 
-    if (with_strays := np.flatnonzero(outcome.has_strays & (outcome.result._merit > -np.inf))).size:
-        index = with_strays[0]
-        rows = find_strays(parts[0][index], origins[index], take(outcome, index)).tolist()
-        others = f" (and likewise in {len(with_strays) - 1} more)" * (len(with_strays) > 1)
-        warn_of_strays(rows, f" of set {index}{others}")
+    fitted = outcome.result.status < Status.INVALID_INPUT
+    if len(with_strays := np.flatnonzero(outcome.fences.drops.any(-1) & fitted)):
+        index, more = with_strays[0], len(with_strays) - 1
+        where = f" of set {index}" + f" (and likewise of {more} more)" * (more > 0)
+        pieces = [part[index] for part in parts]
+        report_strays(pieces, origins[index], take(outcome.fences, index), where)
     warn_unless_converged(outcome.result.status)
     return jax.device_put(outcome.result).labelled(first.flat, first.names)
 
@@ -156,7 +158,9 @@ def _loader(
     return load
 
 
-def _fit_unread(plan: Plan, parts: Sequence[_Sets], request: Request, n_init: int) -> FitResult:
+def _fit_unread(
+    plan: Plan, parts: Sequence[_Sets], request: Request, n_init: int, batch_size: int | None
+) -> FitResult:
     """Fit sets that are traced, or spread over devices, without the host seeing them."""
     stacks = [part.stack for part in parts if part.stack is not None]
     n_sets = len(parts[0])
@@ -168,4 +172,6 @@ def _fit_unread(plan: Plan, parts: Sequence[_Sets], request: Request, n_init: in
     _, width, n_rows = table.values.shape
     request = request._replace(origin=np.zeros((1, width), table.values.dtype))
     every = Lanes(table, request, np.arange(n_sets, dtype=np.int32), np.full(1, n_rows, np.int32))
-    return lanes.solve(plan, lanes.in_step(), every, n_init)
+    columns = table.n_inputs, width - table.n_inputs
+    at_once = lanes.choose_width(plan, n_sets, n_rows, *columns, batch_size)
+    return lanes.solve(plan, at_once if lanes.in_step() else 1, every, n_init)

@@ -1,7 +1,7 @@
 """Data as a series of equal tables on the host: the form of a stream, and of a large CPU fit."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import numpy as np
@@ -56,26 +56,25 @@ def combine(extents: Iterable[Extent]) -> Extent:
     total = functools.reduce(both, extents)
     if total.n_rows >= 2**31:
         raise ValueError(f"The data have {total.n_rows} rows, over the limit of {2**31 - 1}.")
-    return total._replace(
-        n_rows=np.int32(total.n_rows), weight=total.weight.astype(total.low.dtype)
-    )
+    return total
 
 
-def survey_of(chunks: Iterable[Table], extent: Extent) -> Survey:
-    """With the rows that `survey` would sample from one table holding all `chunks`."""
+def survey_of(chunks: Callable[[], Iterable[Table]], extent: Extent) -> Survey:
+    """With the rows that `survey` would sample from one table holding all `chunks()`."""
     ranks = sample_ranks(extent.n_rows).astype(np.int64)
     parts = []
-    for chunk in chunks:
+    for chunk in chunks():
         present = np.flatnonzero(chunk.counts)
         rows = present[ranks[(ranks >= 0) & (ranks < len(present))]]
         parts.append(np.concatenate([chunk.values[:, rows], chunk.weights[:1, rows]]))
         ranks -= len(present)
     drawn = np.concatenate(parts, -1)
-    return Survey(chunk.with_rows(drawn[:-1], drawn[-1:]), extent)
+    sample = chunk.with_rows(drawn[:-1], drawn[-1:])
+    return Survey(sample, extent, len(chunk.weights), lambda tally: sum(map(tally, chunks())))
 
 
 def survey_whole(data: Data, origin: np.ndarray, table: Table) -> Survey:
     """Survey the one `table` that `data` was packed in, checking that the cast lost no column."""
     extent = extent_of(table)
     require_in_range(data, origin, extent)
-    return survey_of([table], extent)
+    return survey_of(lambda: [table], extent)

@@ -1,10 +1,12 @@
 """Gates and experts in whitened units: the parameters that a fit moves.
 
 With xt = [1; x], gate m is log(alpha Nhat(x)) = xt' A xt, and expert m is N(y; B xt, Omega).
+So A holds (alpha, mu, Sigma) of Eq. 7.15, B holds (nu, Gamma), and U, with U'U = Omega^-1, Omega.
 """
 
 from typing import Literal, NamedTuple, Self
 
+import jax
 import numpy as np
 
 from cemjax import xp
@@ -12,6 +14,8 @@ from cemjax.linalg import diagonal, identity_like, matmul
 from cemjax.xp import Array
 
 GateKind = Literal["full", "linear", "constant"]
+
+LOG_SQRT_2PI = 0.5 * float(np.log(2 * np.pi))
 
 ABSENT = -1e30
 """The logit of a component that only pads a model to a shape already compiled."""
@@ -110,7 +114,7 @@ class Experts(NamedTuple):
     @property
     def log_peak(self) -> Array:
         """(M,) log densities at the mean."""
-        return (self.sharpness - 0.5 * float(np.log(2 * np.pi))).sum(-1)
+        return (self.sharpness - LOG_SQRT_2PI).sum(-1)
 
 
 def apply_each(maps: Array, rows: Array) -> Array:
@@ -146,7 +150,4 @@ class Components(NamedTuple):
         """(Dx, B) whitened inputs to (M, B) log weights and (Dy, M, B) means."""
         xt = with_intercept(x)
         logits = self.gates.logits(features(xt) if self.gate == "full" else xt)
-        # Far from the data logits are huge, and only their differences keep any digits.
-        logits -= logits.max(0, keepdims=True)
-        log_weights = logits - xp.log(xp.exp(logits).sum(0, keepdims=True))
-        return log_weights, apply_each(self.experts.coefficients, xt)
+        return jax.nn.log_softmax(logits, axis=0), apply_each(self.experts.coefficients, xt)

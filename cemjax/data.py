@@ -6,7 +6,14 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from cemjax.arrays import column_names, require_finite, require_names, stays_on_device, to_floats
+from cemjax.arrays import (
+    column_names,
+    require_finite,
+    require_names,
+    require_paired,
+    stays_on_device,
+    to_floats,
+)
 from cemjax.model import Flat, Names
 
 
@@ -69,6 +76,7 @@ def read(
 ) -> Data:
     """Check the types and shapes of rows. `require_valid` checks their values."""
     prefix = "validation " if held_out else ""
+    require_paired(x, y)
     names = Names(column_names(x), column_names(y))
     arrays = {"x": to_floats(prefix + "x", x), "y": to_floats(prefix + "y", y)}
     rank, lead = (2, "sets, N") if stacked else (1, "N")
@@ -129,6 +137,20 @@ def require_rows(data: Data) -> None:
         raise ValueError("weights are all zero, so there are no rows to fit.")
     if not data.on_device and data.weights is not None and not 1e-25 < data.weights.max() < 1e25:
         raise ValueError("weights are too small or too large to add up. Divide them by their mean.")
+
+
+def read_validation(validation: Any, data: Data) -> list[Data]:
+    """The validation rows, if any, checked against the training `data`."""
+    if validation is None:
+        return []
+    if not isinstance(validation, tuple | list) or len(validation) != 2:
+        raise ValueError("validation must be a pair (x, y).")
+    held_out = read(*validation, held_out=True)
+    require_alike("validation", held_out, data.n_inputs, data.n_outputs, data.names)
+    require_rows(held_out)
+    if not held_out.on_device:
+        require_valid(held_out)
+    return [held_out]
 
 
 def read_on_host(x: Any, y: Any, weights: Any) -> Data:

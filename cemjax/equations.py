@@ -29,16 +29,19 @@ MAX_HALVINGS = 40
 def bound(new: Model, old: Model, x: Any, y: Any, weights: Any = None) -> Array:
     """Q(new, old) of Eq. 7.16, summed over rows: a lower bound on the rise in log-likelihood.
 
-    It is zero at `new = old`, where its gradient is that of the log-likelihood.
+        Q = sum over rows of  sum_m h [log alpha Nhat(x) + log N(y; nu + Gamma x, Omega) - z]
+                              - r sum_m alpha Nhat(x) + 1
+
+    Under `old`, h is p(m | x, y), z is the sum of the two logs, and 1 / r is the sum of the gates.
+    Q is zero at `new = old`, where its gradient is that of the log-likelihood.
     """
     return _bound(new, old, _table(old, x, y, weights, new))
 
 
 def responsibilities(model: Model, x: Any, y: Any = None) -> Array:
     """(N, M) values of h = p(m | x, y), or of g = p(m | x) without `y`."""
-    if y is None:
-        return predict(model, x).weights
-    return _posterior(model, _table(model, x, y, None)).T
+    mixture = predict(model, x)
+    return mixture.weights if y is None else mixture.posterior(y)
 
 
 def expert_step(
@@ -50,7 +53,7 @@ def expert_step(
     weights: Any = None,
     prior: Prior = Prior.flat(),
 ) -> Model:
-    """`model` with the experts that maximise Q(., old) plus the log prior.
+    """`model` with the experts that maximise Q(., old); under a prior, with one step up their sum.
 
     `old` defaults to `model`. The prior is in the whitened units of `model`.
     """
@@ -97,11 +100,6 @@ def _bound(new: Model, old: Model, table: Table) -> Array:
         return block.sum(jnp.where(block.counts > 0, Q, 0))
 
     return sum_blocks(of_block, _masked(table), new.n_components)
-
-
-@jax.jit
-def _posterior(model: Model, table: Table) -> Array:
-    return evaluator(model.components)(_whitened(table, model)).h
 
 
 def _origin(model: Model) -> Array:

@@ -10,23 +10,22 @@ from jax.typing import ArrayLike
 
 from cemjax import chunks, programs
 from cemjax.components import GateKind
-from cemjax.data import Data, read, require_alike, require_rows, require_valid
-from cemjax.drivers import begin_all, best_of, run_on_device, run_on_host, work_per_row
+from cemjax.data import Data, read, read_validation, require_rows, require_valid
+from cemjax.drivers import best_of, pose, run_on_device, run_on_host
 from cemjax.loop import Plan, State
 from cemjax.model import Model
 from cemjax.options import MAX_ITER, TOL, read_options
 from cemjax.packing import choose_origin, pack, pack_on_device, require_in_range
 from cemjax.priors import Prior
-from cemjax.programs import ROWS
 from cemjax.progress import Tick, progress_bar
 from cemjax.result import FitResult
-from cemjax.sizes import bucket
-from cemjax.stages import Problem, Request
+from cemjax.sizes import bucket, work_per_row
+from cemjax.stages import Request
 from cemjax.statistics import Statistics
 from cemjax.status import Status, warn_unless_converged
-from cemjax.strays import find_strays, warn_of_strays
+from cemjax.strays import report_strays
 from cemjax.survey import Extent
-from cemjax.table import Table
+from cemjax.table import ROWS, Table
 from cemjax.trees import is_traced, under_trace
 from cemjax.workers import in_parallel, n_workers, on_cpu
 
@@ -95,7 +94,7 @@ def fit_data(
     """`fit`, for rows that have been `read`."""
     pieces = [data, *read_validation(validation, data)]
     plan, request, n_init = read_options(
-        key, data, n_components, stops_early=len(pieces) > 1, **options
+        key, data, n_components, options, stops_early=len(pieces) > 1
     )
     on_device = any(piece.on_device for piece in pieces)
     if not data.on_device:
@@ -130,7 +129,7 @@ def initialize(
 ) -> Model:
     """The model from which `fit` makes its first start: k-means on x and y together."""
     data = read(x, y, weights)
-    plan, request, _ = read_options(key, data, n_components, gate=gate, max_iter=0)
+    plan, request, _ = read_options(key, data, n_components, {"gate": gate, "max_iter": 0})
     require_rows(data)
     if not data.on_device:
         require_valid(data)
@@ -139,32 +138,13 @@ def initialize(
     if data.on_device or is_traced(request):
         problem, state = programs.begin(plan, table, request, np.int32(0))
     else:
-        [(problem, state)] = begin_all(plan, chunks.survey_whole(data, origin, table), request, 1)
+        problem, [state] = pose(plan, chunks.survey_whole(data, origin, table), request, 1)
     (experts, gates), whitening = jax.device_put((state.trial, problem.units.whitening))
     return Model(experts, gates, whitening, data.flat, data.names)
 
 
-def read_validation(validation: Any, data: Data) -> list[Data]:
-    """The validation rows, if any, checked against the training `data`."""
-    if validation is None:
-        return []
-    if not isinstance(validation, tuple | list) or len(validation) != 2:
-        raise ValueError("validation must be a pair (x, y).")
-    held_out = read(*validation, held_out=True)
-    require_alike("validation", held_out, data.n_inputs, data.n_outputs, data.names)
-    require_rows(held_out)
-    if not held_out.on_device:
-        require_valid(held_out)
-    return [held_out]
-
-
-def _report_strays(data: Data, origin: np.ndarray, problem: Problem) -> None:
-    if np.asarray(problem.has_strays):
-        warn_of_strays(find_strays(data, origin, problem.units).tolist())
-
-
 def _suits_threads(plan: Plan, data: Data, request: Request) -> bool:
-    work = data.n_rows * work_per_row(plan, data.n_inputs, data.n_outputs)
+    work = data.n_rows * work_per_row(plan.n_components, data.n_inputs, data.n_outputs)
     large = work > WORTH_THREADS and data.n_rows >= 256 * n_workers()
     return large and on_cpu() and not (plan.mesh or plan.method.searches or under_trace(request))
 
@@ -195,10 +175,10 @@ def _fit_on_device(
     surveyed = chunks.survey_whole(pieces[0], request.origin, table)
     if under_trace(request):
         return programs.solve(plan, _place(plan, table), request, n_init)
-    starts = begin_all(plan, surveyed, request, n_init)
-    _report_strays(pieces[0], request.origin, starts[0][0])
+    problem, starts = pose(plan, surveyed, request, n_init)
+    report_strays(pieces, request.origin, problem.units.fences)
     table = _place(plan, table)
-    return best_of([run_on_device(plan, table, n_rows, *start, tick) for start in starts])
+    return best_of(run_on_device(plan, table, n_rows, problem, state, tick) for state in starts)
 
 
 def _fit_in_threads(
@@ -218,13 +198,11 @@ def _fit_in_threads(
     tables, extents = map(list, zip(*in_parallel(load, groups)))
     extent = chunks.combine(extents)
     require_in_range(data, request.origin, extent)
-    surveyed = chunks.survey_of(tables, extent)
-    starts = begin_all(plan, surveyed, request, n_init)
-    units = starts[0][0].units
-    _report_strays(data, request.origin, starts[0][0])
+    problem, starts = pose(plan, chunks.survey_of(lambda: tables, extent), request, n_init)
+    report_strays(pieces, request.origin, problem.units.fences)
 
     def whiten_in_place(index: int) -> None:
-        tables[index] = jax.block_until_ready(chunks.whiten(units, tables[index]))
+        tables[index] = jax.block_until_ready(chunks.whiten(problem.units, tables[index]))
 
     in_parallel(whiten_in_place, range(len(tables)))
     filled = jax.device_put(np.int32(size))
@@ -234,4 +212,4 @@ def _fit_in_threads(
             some = tables[first : first + 16 * workers]
             yield from in_parallel(lambda part: programs.measure(plan, state, part, filled), some)
 
-    return best_of([run_on_host(plan, sweep, problem, state, tick) for problem, state in starts])
+    return best_of(run_on_host(plan, sweep, problem, state, tick) for state in starts)

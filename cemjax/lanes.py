@@ -10,21 +10,21 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from cemjax import programs, stages, xp
+from cemjax import programs, stages
 from cemjax.components import n_features
-from cemjax.drivers import work_per_row
+from cemjax.fences import Fences
 from cemjax.loop import Plan, State
-from cemjax.programs import ROWS
+from cemjax.options import count
 from cemjax.progress import Tick
 from cemjax.result import FitResult
+from cemjax.sizes import work_per_row
 from cemjax.stages import Problem, Request
 from cemjax.status import RUNNING
-from cemjax.table import Table
+from cemjax.table import ROWS, Table
 from cemjax.trees import take
 from cemjax.workers import in_parallel, n_workers, on_cpu
 
@@ -44,11 +44,9 @@ class Lanes(NamedTuple):
     n_rows: Any  # how many of the table's rows are not padding
 
 
-class Outcome(NamedTuple):
+class Ending(NamedTuple):
     result: FitResult
-    low: Array  # the fences beyond which a centred row was left out
-    high: Array
-    has_strays: Array
+    fences: Fences
 
 
 def in_step() -> bool:
@@ -56,8 +54,8 @@ def in_step() -> bool:
     return not on_cpu()
 
 
-def map_lanes(plan: Plan, together: bool, function: Callable[..., T], *arguments: Any) -> T:
-    """Map `function` over lanes, split over the plan's mesh if it has one."""
+def map_lanes(plan: Plan, at_once: int, function: Callable[..., T], *arguments: Any) -> T:
+    """Map `function` over lanes, `at_once` in step on each device of the plan's mesh."""
     leaves, structure = jax.tree.flatten(arguments)
     width = max(map(len, leaves))
     own = [leaf if len(leaf) == width else None for leaf in leaves]
@@ -69,7 +67,7 @@ def map_lanes(plan: Plan, together: bool, function: Callable[..., T], *arguments
                 *jax.tree.unflatten(structure, [b if a is None else a for a, b in zip(own, shared)])
             )
 
-        return jax.vmap(one)(own) if together else lax.map(one, own)
+        return lax.map(one, own, batch_size=at_once if at_once > 1 else None)
 
     if plan.mesh is not None:
         specs = PartitionSpec(ROWS), PartitionSpec()
@@ -79,88 +77,94 @@ def map_lanes(plan: Plan, together: bool, function: Callable[..., T], *arguments
     return local(own, shared)
 
 
-def _begin(plan: Plan, lane: Lanes, index: Array) -> tuple[Problem, State]:
+def _request(lane: Lanes) -> Request:
     key = jax.random.wrap_key_data(lane.request.key, impl="threefry2x32")
-    request = lane.request._replace(key=jax.random.key_data(jax.random.fold_in(key, lane.fold)))
-    return programs.begin(plan._replace(mesh=None), lane.table, request, index)
+    return lane.request._replace(key=jax.random.key_data(jax.random.fold_in(key, lane.fold)))
 
 
-def _finish(plan: Plan, problem: Problem, state: State) -> Outcome:
+def _begin(plan: Plan, lane: Lanes, index: Array) -> tuple[Problem, State]:
+    return programs.begin(plan._replace(mesh=None), lane.table, _request(lane), index)
+
+
+def _finish(plan: Plan, problem: Problem, state: State) -> Ending:
     result = stages.finish(plan, problem, state)
-    return Outcome(result, problem.units.low, problem.units.high, problem.has_strays)
+    return Ending(result, problem.units.fences)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def begin(plan: Plan, together: bool, lanes: Lanes, index: Array) -> tuple[Problem, State]:
-    return map_lanes(plan, together, partial(_begin, plan), lanes, index[None])
+def begin(plan: Plan, at_once: int, lanes: Lanes, index: Array) -> tuple[Problem, State]:
+    return map_lanes(plan, at_once, partial(_begin, plan), lanes, index[None])
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def advance(
-    plan: Plan, together: bool, lanes: Lanes, problem: Problem, state: State, until: Array
+    plan: Plan, at_once: int, lanes: Lanes, problem: Problem, state: State, until: Array
 ) -> State:
     def one(lane: Lanes, problem: Problem, state: State, until: Array) -> State:
-        n_rows = None if together else lane.n_rows
+        n_rows = None if at_once > 1 else lane.n_rows
         return programs.advance(plan._replace(mesh=None), lane.table, problem, state, n_rows, until)
 
-    return map_lanes(plan, together, one, lanes, problem, state, until[None])
+    return map_lanes(plan, at_once, one, lanes, problem, state, until[None])
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def finish(plan: Plan, together: bool, problem: Problem, state: State) -> Outcome:
-    return map_lanes(plan, together, partial(_finish, plan), problem, state)
+def finish(plan: Plan, at_once: int, problem: Problem, state: State) -> Ending:
+    return map_lanes(plan, at_once, partial(_finish, plan), problem, state)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 3))
-def solve(plan: Plan, together: bool, lanes: Lanes, n_init: int) -> FitResult:
+def solve(plan: Plan, at_once: int, lanes: Lanes, n_init: int) -> FitResult:
     """All stages of all starts in one program, for rows that the host cannot read."""
-    outcomes = []
-    for index in range(n_init):
-        problem, state = begin(plan, together, lanes, jnp.int32(index))
-        state = advance(plan, together, lanes, problem, state, jnp.int32(2**31 - 1))
-        outcomes.append(finish(plan, together, problem, state))
-    return _best(outcomes).result
+    alone = plan._replace(mesh=None)
+    return map_lanes(
+        plan, at_once, lambda lane: programs.solve(alone, lane.table, _request(lane), n_init), lanes
+    )
 
 
-def _best(starts: Sequence[Outcome]) -> Outcome:
-    """For each lane, the outcome of its best start."""
+def _best(starts: Sequence[Ending]) -> Ending:
+    """For each lane, the ending of its best start."""
     if len(starts) == 1:
         return starts[0]
-    stacked = jax.tree.map(lambda *leaves: xp.stack(leaves), *starts)
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *starts)
     merits = stacked.result._merit
     return take(stacked, (merits.argmax(0), np.arange(merits.shape[1])))
 
 
-def _run_start(plan: Plan, together: bool, lanes: Lanes, index: int) -> Outcome:
+def _run_start(plan: Plan, at_once: int, lanes: Lanes, index: int) -> Ending:
     """Run every lane from one start to its end."""
-    problem, state = begin(plan, together, lanes, np.int32(index))
-    if not together:
-        state = advance(plan, together, lanes, problem, state, np.int32(2**31 - 1))
-        return jax.device_get(finish(plan, together, problem, state))
+    problem, state = begin(plan, at_once, lanes, np.int32(index))
+    if at_once == 1:
+        state = advance(plan, at_once, lanes, problem, state, np.int32(2**31 - 1))
+        return jax.device_get(finish(plan, at_once, problem, state))
 
     numbers, n_devices = np.arange(len(state.status)), plan.mesh.size if plan.mesh else 1
-    outcomes, until = None, 0
+    endings, until = None, 0
     while True:
         until += PASSES_PER_ROUND
-        state = advance(plan, together, lanes, problem, state, np.int32(until))
+        state = advance(plan, at_once, lanes, problem, state, np.int32(until))
         running = np.asarray(state.status) == RUNNING
         # Each width costs a compile, so it falls by a factor of four at a time.
         narrower = -(-len(numbers) // (4 * n_devices)) * n_devices
         if running.any() and (running.sum() > narrower or len(numbers) <= FEWEST_IN_STEP):
             continue
-        found = jax.device_get(finish(plan, together, problem, state))
-        outcomes = outcomes or jax.tree.map(np.array, found)
-        for whole, part in zip(jax.tree.leaves(outcomes), jax.tree.leaves(found)):
+        found = jax.device_get(finish(plan, at_once, problem, state))
+        endings = endings or jax.tree.map(np.array, found)
+        for whole, part in zip(jax.tree.leaves(endings), jax.tree.leaves(found)):
             whole[numbers] = part
         if not running.any():
-            return outcomes
+            return endings
         kept = np.argsort(~running, stable=True)[:narrower]
         numbers = numbers[kept]
         lanes, problem, state = jax.jit(of_lanes)((lanes, problem, state), kept)
 
 
-def choose_width(plan: Plan, n_lanes: int, capacity: int, n_inputs: int, n_outputs: int) -> int:
-    """Lanes in one call: a moment's work for a CPU core, or a share of an accelerator's memory."""
+def choose_width(
+    plan: Plan, n_lanes: int, capacity: int, n_inputs: int, n_outputs: int, batch_size: Any = None
+) -> int:
+    """Lanes in one call to each device: a moment's work for a core, or a share of its memory."""
+    n_lanes = -(-n_lanes // (plan.mesh.size if plan.mesh else 1))
+    if batch_size is not None:
+        return min(count("batch_size", batch_size), n_lanes)
     n_parameters = plan.n_components * (n_features(n_inputs) + n_outputs * (n_inputs + n_outputs))
     floats = 100 * n_parameters + 8 * plan.max_iter + 4 * capacity * (n_inputs + n_outputs + 2)
     if in_step():
@@ -168,7 +172,11 @@ def choose_width(plan: Plan, n_lanes: int, capacity: int, n_inputs: int, n_outpu
         memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**33)
         most = max(1, memory // (16 * floats))
         return -(-n_lanes // -(-n_lanes // most))
-    work = capacity * work_per_row(plan, n_inputs, n_outputs) * min(plan.max_iter + 1, 100)
+    work = (
+        capacity
+        * work_per_row(plan.n_components, n_inputs, n_outputs)
+        * min(plan.max_iter + 1, 100)
+    )
     most = max(1, min(32, 2**24 // floats, 10**10 // work, n_lanes // (2 * n_workers())))
     return 1 << (most.bit_length() - 1)
 
@@ -180,12 +188,12 @@ def run(
     width: int,
     n_init: int,
     tick: Tick,
-) -> Outcome:
-    """Fit `n_lanes` lanes, `width` to a call, building them by number with `load`."""
-    together, n_devices = in_step(), plan.mesh.size if plan.mesh else 1
-    width = -(-width // n_devices) * n_devices
+) -> Ending:
+    """Fit `n_lanes` lanes, `width` to a device at a time, building them by number with `load`."""
+    at_once, n_devices = width if in_step() else 1, plan.mesh.size if plan.mesh else 1
+    width *= n_devices
 
-    def run_some(first: int) -> Outcome:
+    def run_some(first: int) -> Ending:
         numbers = np.arange(first, first + width)
         lanes = load(np.minimum(numbers, n_lanes - 1))
         # A lane that only fills the call is given a bad tolerance, which ends it at once.
@@ -193,9 +201,9 @@ def run(
         lanes = lanes._replace(request=lanes.request._replace(tol=tol))
         if plan.mesh is None:
             lanes = jax.device_put(lanes)
-        outcome = _best([_run_start(plan, together, lanes, k) for k in range(n_init)])
+        ending = _best([_run_start(plan, at_once, lanes, k) for k in range(n_init)])
         tick(min(width, n_lanes - first))
-        return outcome
+        return ending
 
     firsts = range(0, n_lanes, width)
     parts = in_parallel(run_some, firsts) if plan.mesh is None else list(map(run_some, firsts))

@@ -16,7 +16,7 @@ from cemjax.arrays import stays_on_device
 from cemjax.keys import key_data
 from cemjax.linalg import gram
 from cemjax.model import Predictor
-from cemjax.queries import modes, moments, quantiles, regions, sampling, units
+from cemjax.queries import modes, moments, quantiles, regions, sampling, unscaling
 from cemjax.queries.block import Outputs, factors, scaling_of
 from cemjax.queries.driver import Query, Rows, count_components, evaluate
 from cemjax.queries.reading import (
@@ -72,7 +72,7 @@ class Mixture:
     @property
     def weights(self) -> Array:
         """(..., M) probabilities of the components."""
-        return units.unitless(self._evaluate(moments.weights))
+        return unscaling.unitless(self._evaluate(moments.weights))
 
     @property
     def means(self) -> Array:
@@ -88,7 +88,11 @@ class Mixture:
 
     def log_prob(self, y: ArrayLike) -> Array:
         """(...) log densities of (..., Dy) `y`, whose leading axes broadcast against the rows."""
-        return units.unitless(self._evaluate(moments.log_prob, self._read_y(y)))
+        return unscaling.unitless(self._evaluate(moments.log_prob, self._read_y(y)))
+
+    def posterior(self, y: ArrayLike) -> Array:
+        """(..., M) probabilities of the components once `y` is known."""
+        return unscaling.unitless(self._evaluate(moments.posterior, self._read_y(y)))
 
     def mean(self) -> Array:
         """(..., Dy) conditional means."""
@@ -111,7 +115,7 @@ class Mixture:
 
     def cdf(self, y: ArrayLike) -> Array:
         """(..., Dy) probabilities that each output is at most its entry of `y`."""
-        return units.unitless(self._per_output(self._evaluate(moments.cdf, self._read_y(y))))
+        return unscaling.unitless(self._per_output(self._evaluate(moments.cdf, self._read_y(y))))
 
     def crps(self, y: ArrayLike) -> Array:
         """(..., Dy) continuous ranked probability scores, in y's units. Lower is better.
@@ -147,7 +151,7 @@ class Mixture:
             )
         levels = self._in_front(read_probabilities("level", level))
         ends = self._evaluate(regions.highest_density_region, levels, footprint=regions.FOOTPRINT)
-        low, high = (units.locations(ends[..., end, :], self._scaling) for end in (0, 1))
+        low, high = (unscaling.locations(ends[..., end, :], self._scaling) for end in (0, 1))
         return low, high
 
     def sample(self, key: Array | int, shape: int | Sequence[int] = ()) -> Array:
@@ -238,13 +242,13 @@ class Mixture:
         return values[..., 0] if self._flat else values
 
     def _locations(self, values: Any) -> Array:
-        return units.locations(self._per_output(values), self._scaling)
+        return unscaling.locations(self._per_output(values), self._scaling)
 
     def _lengths(self, values: Any) -> Array:
-        return units.lengths(self._per_output(values), self._scaling)
+        return unscaling.lengths(self._per_output(values), self._scaling)
 
     def _areas(self, values: Any) -> Array:
-        return units.areas(self._per_output(self._per_output(values)), self._scaling)
+        return unscaling.areas(self._per_output(self._per_output(values)), self._scaling)
 
 
 @partial(jax.jit, static_argnums=1)

@@ -1,7 +1,7 @@
 """Checking a fit's options, and splitting them into what is compiled and what is traced."""
 
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,9 @@ from cemjax.loop import Plan
 from cemjax.methods import choose_method
 from cemjax.model import Flat, Model
 from cemjax.priors import Prior, encode
-from cemjax.programs import ROWS
 from cemjax.sizes import check_limits
 from cemjax.stages import Request
+from cemjax.table import ROWS
 from cemjax.trees import cast, is_traced
 
 MAX_ITER = 1000
@@ -82,27 +82,32 @@ def _is_strength(array: np.ndarray) -> np.ndarray:
     return np.isfinite(array) & (array >= 0)
 
 
+class Options(NamedTuple):
+    """The options that every way to fit shares, and their defaults. `fit` describes them."""
+
+    gate: GateKind | None = None
+    method: Any = "accelerated"
+    prior: Prior | None = None
+    n_init: int = 1
+    max_iter: int = MAX_ITER
+    tol: Any = TOL
+    init: Model | None = None
+    anneal: Any = None
+    mesh: Mesh | None = None
+
+
 def read_options(
     key: Any,
     data: Data,
     n_components: int,
-    *,
-    gate: GateKind | None = None,
-    method: Any = "accelerated",
-    prior: Prior | None = None,
-    n_init: int = 1,
-    max_iter: int = MAX_ITER,
-    tol: Any = TOL,
-    init: Model | None = None,
-    anneal: Any = None,
+    options: dict[str, Any],
     stops_early: bool = False,
-    mesh: Mesh | None = None,
     batched: bool = False,
-    **unknown: Any,
 ) -> tuple[Plan, Request, int]:
     """The plan, the request (without its origin) and the number of starts."""
-    if unknown:
-        raise TypeError(f"This function has no option {next(iter(unknown))!r}.")
+    if unknown := [name for name in options if name not in Options._fields]:
+        raise TypeError(f"This function has no option {unknown[0]!r}.")
+    gate, method, prior, n_init, max_iter, tol, init, anneal, mesh = Options(**options)
     n_components, n_init = count("n_components", n_components), count("n_init", n_init)
     init = None if init is None else _start(init, data, n_components)
     gate = _gate(gate, init)
@@ -128,6 +133,8 @@ def read_options(
         origin=None,
         init=init,
     )
+    if request.tol.ndim or request.beta.ndim:
+        raise ValueError("tol and anneal must be single numbers.")
     if not batched and (request.prior.ndim > 1 or (init is not None and init.batch_shape)):
         raise ValueError("prior and init must describe one fit. For a batch, use fit_many.")
     return plan, request, n_init if init is None else 1

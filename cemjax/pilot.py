@@ -6,7 +6,15 @@ import numpy as np
 
 from cemjax import xp
 from cemjax.components import with_intercept
-from cemjax.linalg import add_diagonal, diagonal, invert_definite, jitter, matmul
+from cemjax.linalg import (
+    add_diagonal,
+    diagonal,
+    identity_like,
+    inverse_cholesky,
+    invert_definite,
+    jitter,
+    matmul,
+)
 from cemjax.table import Table
 from cemjax.xp import Array
 
@@ -28,7 +36,7 @@ class Line(NamedTuple):
 
     coefficients: Array  # (Dy, 1 + Dx)
     residuals: Array  # (Dy, N)
-    variance: Array  # (Dy,)
+    variance: Array  # (Dy,): of each residual, given those before it
     relevance: Array  # (Dx,)
 
 
@@ -38,9 +46,32 @@ def fit_line(sample: Table) -> Line:
     is_pinned = spare > sample.n_inputs + 1
     coefficients = xp.where(is_pinned, regress(sample, sample.y), 0)
     residuals = sample.y - matmul(coefficients, with_intercept(sample.x))
-    variance = xp.where(is_pinned, sample.sum(xp.square(residuals)) / spare, 1)
-    standard = xp.clip(residuals / xp.sqrt(variance + 1e-8)[:, None], -4, 4)
-    return Line(coefficients, residuals, variance, _relevance(sample, standard))
+    factor = residual_factor(sample, residuals)
+    variance = xp.where(is_pinned, sample.sum() / spare / xp.square(diagonal(factor)), 1)
+    deviation = xp.sqrt(sample.sum(xp.square(residuals)) / sample.sum() + 1e-8)
+    relevance = _relevance(sample, xp.clip(residuals / deviation[:, None], -4, 4))
+    return Line(coefficients, residuals, variance, relevance)
+
+
+def residual_factor(sample: Table, residuals: Array) -> Array:
+    """The lower-triangular U that whitens (Dy, N) `residuals`."""
+    least = jitter(residuals.dtype)
+
+    def whiten(_: Array, factor: Array) -> Array:
+        white = matmul(factor, residuals)
+        spread = sample.across(matmul(white * sample.weights, white.T)) / sample.sum()
+        ridge = 100 * least * diagonal(spread) + least**2 * xp.square(factor).sum(-1)
+        return matmul(inverse_cholesky(add_diagonal(spread, ridge)), factor)
+
+    # Each step resolves another three digits of an output that nearly repeats another.
+    identity = identity_like(xp.diag(residuals[:, 0]))
+    return xp.iterate(1 if len(residuals) == 1 else 4, whiten, identity)
+
+
+def support(sample: Table) -> Array:
+    """(Dx,) from 1 down to 0.001 for inputs, such as rare indicators, that few rows vary in."""
+    enough = xp.minimum(50, sample.sum() / 2)
+    return xp.clip(sample.sum(xp.square(sample.x)) / enough, 1e-3, 1)
 
 
 def _relevance(sample: Table, residuals: Array) -> Array:
@@ -64,7 +95,7 @@ def _relevance(sample: Table, residuals: Array) -> Array:
     return evidence / evidence.sum()
 
 
-def rounding_variance(sample: Table) -> Array:
+def rounding_variance(sample: Table, line: Line) -> Array:
     """(Dy,) variances of the rounding that ties in y reveal; 0 without ties.
 
     The values at 16 quantiles stand for the column. A tied one covers a step of the grid, or, if
@@ -87,4 +118,5 @@ def rounding_variance(sample: Table) -> Array:
     step = sample.min(distance, ~same).min(-1, keepdims=True)
     heap = xp.where(count >= xp.maximum(8, 0.03 * total), count / total, 0)
     width = xp.where((count >= 2) & xp.isfinite(step), xp.maximum(step, heap), 0)
-    return xp.square(width).mean(-1) / 12
+    # Rounding is part of what any fit leaves over, so it cannot exceed what the line leaves.
+    return xp.minimum(xp.square(width).mean(-1) / 12, line.variance)

@@ -3,6 +3,7 @@
 from jax import Array
 from jax.typing import ArrayLike
 
+from cemjax.arrays import require_paired
 from cemjax.mixture import Mixture
 from cemjax.model import Predictor
 from cemjax.queries.block import Outputs
@@ -23,4 +24,5 @@ def predict(model: Predictor, x: ArrayLike) -> Mixture:
 
 def log_prob(model: Predictor, x: ArrayLike, y: ArrayLike) -> Array:
     """log p(y | x) of Eq. 7.15 for each row, in the user's units."""
+    require_paired(x, y)
     return predict(model, x).log_prob(y)

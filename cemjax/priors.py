@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from cemjax import xp
 from cemjax.components import Components, Experts, Gates
 from cemjax.linalg import matmul
-from cemjax.pilot import Line, rounding_variance
+from cemjax.pilot import Line, rounding_variance, support
 from cemjax.table import Table
 from cemjax.xp import Array
 
@@ -21,7 +21,8 @@ class Prior(NamedTuple):
         gate_linear: precision of each gate's linear part about the mean over gates.
         slope: precision of each expert's slopes about zero.
         noise_variance: variance of the pseudo-rows that each expert is given. By default it is
-            the geometric mean of the experts' own variances, so it has no scale of its own.
+            the geometric mean of the experts' own variances, plus, where rows are few, a share
+            of the variance about one straight line.
         noise_count: how many such pseudo-rows.
         slope_spread: precision of each expert's slopes about the mean over experts. By default
             it is in proportion to `slope`.
@@ -84,11 +85,11 @@ class Penalty(NamedTuple):
         spread, _ = self.deviations(experts.coefficients[..., 1:])
         ridge = self.slope_precisions(experts)[None, None] * xp.square(experts.coefficients)
         ridge = ridge.sum(-1) + self.slope_spread * matmul(xp.square(spread), 1 / self.bearing)
-        # Pooled pseudo-rows score each output's own residual, so that the pool stays in scale.
+        # Pseudo-rows score each output given the earlier ones, which suits repeated outputs too.
         relative, _ = self.deviations(experts.sharpness)
         pooled = self.noise_pooling * (1 - xp.exp(2 * relative)) / 2
         fixed = (1 - self.noise_pooling) * experts.sharpness
-        fixed -= 0.5 * (xp.square(experts.factor) * self.noise_variance[None, None]).sum(-1)
+        fixed -= 0.5 * self.noise_variance[None] * xp.exp(2 * experts.sharpness)
         each = self.noise_count * (pooled + fixed) - 0.5 * ridge
         return xp.where(self.active[:, None], each, 0).sum()
 
@@ -119,18 +120,21 @@ def settle(encoded: Array, sample: Table, line: Line, active: Array) -> Penalty:
     crowding = active.sum(dtype=dtype) * size / sample.sum()  # slopes to fit, for each row
     # With few inputs, each must carry a steep slope or a sharp gate alone; with many, few do.
     linear = given(asked.gate_linear, (0.02 + 2 * crowding) * min(sample.n_inputs / 8, 2))
-    quadratic = given(asked.gate_quadratic, 3 + 60 * size * crowding)
+    # Past 40 times a component's rows, a tighter prior would only slow the steps.
+    quadratic = given(
+        asked.gate_quadratic, 3 + xp.minimum(60 * size * crowding, 40 * size / crowding)
+    )
     slope = given(asked.slope, min(0.008 * sample.n_inputs**2, 1.5))
     unpooled = line.variance * xp.minimum(crowding, 1) ** 2 * xp.minimum(5 * crowding, 1)
     # An output that repeats an earlier one is a difference of large terms, and keeps fewer digits.
     is_first = np.arange(len(sample.y)) == 0
     numerical_floor = (float(np.finfo(dtype).eps) ** np.where(is_first, 1.5, 1.3)).astype(dtype)
-    floor = xp.maximum(given(asked.noise_floor, rounding_variance(sample)), numerical_floor)
+    floor = xp.maximum(given(asked.noise_floor, rounding_variance(sample, line)), numerical_floor)
     return Penalty(
         active=active,
         gate=xp.stack([xp.minimum(linear, 0.01), linear, quadratic]),
         # The floor leaves room for inputs that matter only together, which relevance cannot see.
-        bearing=xp.maximum(sample.n_inputs * line.relevance, 0.2),
+        bearing=xp.maximum(sample.n_inputs * line.relevance, 0.2) * support(sample),
         slope=slope,
         slope_spread=given(asked.slope_spread, slope * (2 + 300 * crowding)),
         noise_count=given(asked.noise_count, 2),

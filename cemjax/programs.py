@@ -19,13 +19,10 @@ from cemjax.stages import Problem, Request, finish
 from cemjax.statistics import Statistics, evaluator, gather
 from cemjax.status import RUNNING
 from cemjax.survey import survey
-from cemjax.table import Table
+from cemjax.table import ROWS, Table
 from cemjax.trees import take
 
 T = TypeVar("T")
-
-ROWS = "rows"
-"""The axis of a plan's mesh."""
 
 
 def _over_rows(plan: Plan, function: Callable[..., T], table: Table, *shared: Any) -> T:
@@ -43,10 +40,11 @@ def _over_rows(plan: Plan, function: Callable[..., T], table: Table, *shared: An
 
 @partial(jax.jit, static_argnums=0)
 def begin(plan: Plan, table: Table, request: Request, index: Array) -> tuple[Problem, State]:
-    """`stages.begin` for a centred table that is on the devices."""
+    """The problem and start number `index`, for a centred table that is on the devices."""
 
     def local(table: Table, request: Request, index: Array) -> tuple[Problem, State]:
-        return stages.begin(plan, survey(table), request, index, len(table.weights))
+        problem, start = stages.pose(plan, survey(table), request)
+        return problem, start(index)
 
     return _over_rows(plan, local, *lax.stop_gradient((table, request)), index)
 

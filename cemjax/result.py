@@ -16,7 +16,7 @@ from cemjax.trees import in_float64, is_traced
 
 
 class History(NamedTuple):
-    """(max_iter + 1,) each. Entry 0 is the start, and the last value repeats after the stop."""
+    """(max_iter + 1,) each. Entry 0 is the start, after any annealing; the last value repeats."""
 
     objective: Array
     log_likelihood: Array

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from cemjax import chunks, lanes
 from cemjax.data import Data, read_on_host
 from cemjax.keys import generator
-from cemjax.lanes import Lanes, Outcome
+from cemjax.lanes import Lanes
 from cemjax.loop import Plan
 from cemjax.model import Model
 from cemjax.options import count, read_options
@@ -20,7 +20,7 @@ from cemjax.result import FitResult
 from cemjax.sizes import bucket
 from cemjax.stages import Request
 from cemjax.status import Status, warn_unless_converged
-from cemjax.strays import find_strays, warn_of_strays
+from cemjax.strays import report_strays
 from cemjax.trees import take
 
 
@@ -84,16 +84,13 @@ def cross_validate(
     classes = np.log2(np.maximum(sizes - 1, 2) / 2) // 2
     with progress_bar(progress, "fits", scores.size) as tick:
         for members in (np.flatnonzero(classes == each) for each in np.unique(classes)):
-            plan, request, n_init = read_options(key, data, sizes[members].max(), **options)
+            plan, request, n_init = read_options(key, data, sizes[members].max(), options)
             request = lanes.spread(request, 1)
             request = request._replace(n_active=np.repeat(sizes[members], n_folds).astype(np.int32))
             which = np.tile(np.arange(n_folds), len(members))
-            outcome = _fit_reweighted(plan, data, request, which, split, n_init, batch_size, tick)
-            scores[members] = np.asarray(outcome.result.validation_log_likelihood).reshape(
-                -1, n_folds
-            )
-            status[members] = outcome.result.status.reshape(-1, n_folds)
-    _report_strays(data, outcome)
+            result = _fit_reweighted(plan, data, request, which, split, n_init, batch_size, tick)
+            scores[members] = np.asarray(result.validation_log_likelihood).reshape(-1, n_folds)
+            status[members] = result.status.reshape(-1, n_folds)
     # A spare component that empties is only a candidate too large, which its score shows.
     warn_unless_converged(np.where(status == Status.EMPTY_COMPONENT, Status.CONVERGED, status))
     shares = np.bincount(fold_of, data.weights)
@@ -129,7 +126,7 @@ def bootstrap(
         raise ValueError(
             f"model must be a Model, such as result.model; got {type(model).__name__}."
         )
-    plan, request, _ = read_options(key, data, model.n_components, init=model, **options)
+    plan, request, _ = read_options(key, data, model.n_components, {**options, "init": model})
     unit_of, n_units = _number_units(data, groups)
 
     def resample(index: int) -> np.ndarray:
@@ -138,10 +135,9 @@ def bootstrap(
 
     with progress_bar(progress, "fits", n_resamples) as tick:
         request, which = lanes.spread(request, 1), np.arange(n_resamples)
-        outcome = _fit_reweighted(plan, data, request, which, resample, 1, batch_size, tick)
-    _report_strays(data, outcome)
-    warn_unless_converged(outcome.result.status)
-    return jax.device_put(outcome.result).labelled(data.flat, data.names)
+        result = _fit_reweighted(plan, data, request, which, resample, 1, batch_size, tick)
+    warn_unless_converged(result.status)
+    return jax.device_put(result).labelled(data.flat, data.names)
 
 
 def _fit_reweighted(
@@ -153,7 +149,7 @@ def _fit_reweighted(
     n_init: int,
     batch_size: int | None,
     tick: Tick,
-) -> Outcome:
+) -> FitResult:
     """A fit for each k in `which`, with the weights multiplied by the (1 or 2, N) `factors(k)`."""
     origin, capacity = choose_origin(data), bucket(data.n_rows)
     table = pack([data], origin, capacity, 1)
@@ -168,16 +164,12 @@ def _fit_reweighted(
             table.with_rows(values, scaled), lanes.of_lanes(request, numbers), folds, n_rows
         )
 
-    width = lanes.choose_width(plan, len(which), capacity, data.n_inputs, data.n_outputs)
-    if batch_size is not None:
-        width = min(count("batch_size", batch_size), len(which))
-    return lanes.run(plan, load, len(which), width, n_init, tick)
-
-
-def _report_strays(data: Data, outcome: Outcome) -> None:
-    if outcome.has_strays.any():
-        fences = take(outcome, outcome.has_strays.argmax())
-        warn_of_strays(find_strays(data, choose_origin(data), fences).tolist())
+    columns = data.n_inputs, data.n_outputs
+    width = lanes.choose_width(plan, len(which), capacity, *columns, batch_size)
+    ending = lanes.run(plan, load, len(which), width, n_init, tick)
+    fences = take(ending.fences, ending.fences.drops[:, 0].argmax())
+    report_strays([data], origin, fences._replace(drops=fences.drops[:1]))
+    return ending.result
 
 
 def _number_units(data: Data, labels: Any, name: str = "groups") -> tuple[np.ndarray, int]:

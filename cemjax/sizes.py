@@ -45,3 +45,9 @@ def check_limits(n_components: int, n_inputs: int, n_outputs: int, gate: GateKin
             f"n_components is {n_components}, over the limit of {most} for {n_inputs} inputs and "
             f"{n_outputs} outputs. Use fewer components, or fewer columns."
         )
+
+
+def work_per_row(n_components: int, n_inputs: int, n_outputs: int) -> int:
+    """Roughly the operations that one row costs in one pass."""
+    per_component = 6 * n_features(n_inputs) + 4 * n_outputs * (1 + n_inputs + n_outputs) + 100
+    return n_components * per_component

@@ -1,9 +1,8 @@
-"""The two ends of a fit: `begin` and `finish`. Both run on the host or on a device."""
+"""The two ends of a fit: `pose` and `finish`. Both run on the host or on a device."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from cemjax import loop, xp
@@ -12,14 +11,13 @@ from cemjax.components import Gates
 from cemjax.loop import Plan, State
 from cemjax.model import Model
 from cemjax.pilot import fit_line
-from cemjax.priors import Penalty, settle
+from cemjax.priors import Penalty, Prior, encode, settle
 from cemjax.result import FitResult, History
 from cemjax.starts import from_clusters, from_model
 from cemjax.status import Status
 from cemjax.survey import Survey
 from cemjax.trees import cast
 from cemjax.units import Units, choose_units
-from cemjax.workers import host_arithmetic
 from cemjax.xp import Array
 
 EMPTY = 0.1
@@ -45,7 +43,6 @@ class Problem(NamedTuple):
     penalty: Penalty
     tol: Array
     is_map: Array
-    has_strays: Array
 
 
 def _emphasis(plan: Plan, index: Array) -> Array:
@@ -57,34 +54,31 @@ def _emphasis(plan: Plan, index: Array) -> Array:
     return 2 ** (-exponent if plan.method.models_inputs else exponent)
 
 
-def begin(
-    plan: Plan, surveyed: Survey, request: Request, index: Array, n_scores: int
-) -> tuple[Problem, State]:
-    """Choose units, priors and start number `index`."""
-    dtype = surveyed.sample.values.dtype
-    units, sample = choose_units(surveyed, request.origin)
-    active = np.arange(plan.n_components) < request.n_active
-    line = fit_line(sample)
-    penalty = settle(request.prior, sample, line, active)
-    strengths = request.prior if plan.method.penalizes_gates else request.prior[2:]
+def pose(plan: Plan, survey: Survey, request: Request) -> tuple[Problem, Callable[[Array], State]]:
+    """Choose units and priors. Also returns a function from the number of a start to its state."""
+    dtype, extent = survey.sample.values.dtype, survey.extent
+    units, sample = choose_units(survey, request.origin)
+    active, line = np.arange(plan.n_components) < request.n_active, fit_line(sample)
+    prior = Prior(*request.prior)
     if not plan.method.penalizes_gates:
-        penalty = penalty._replace(gate=0 * penalty.gate)
+        prior = prior._replace(gate_quadratic=0.0, gate_linear=0.0)
+    penalty = cast(settle(encode(prior), sample, line, active), dtype)
 
-    if request.init is None:
-        emphasis = _emphasis(plan, index).astype(dtype)
-        components = from_clusters(request.key, index, sample, line, active, plan.gate, emphasis)
-    else:
-        components = from_model(request.init, surveyed.sample, sample, units.whitening, plan.gate)
-    state = loop.start(plan, components, penalty, n_scores, request.beta)
-
-    extent = surveyed.extent
     valid = extent.valid & (extent.n_rows > 0) & (request.tol >= 0)
     valid &= ((request.prior >= 0) | (request.prior == -np.inf)).all()
     valid &= (request.beta > 0) & (request.beta <= 1)
-    state = state._replace(status=xp.where(valid, state.status, np.int32(Status.INVALID_INPUT)))
-    has_strays = ((extent.low < units.low) | (extent.high > units.high)).any()
-    problem = Problem(units, penalty, request.tol, (strengths != 0).any(), has_strays)
-    return cast((problem, state), dtype)
+
+    def start(index: Array) -> State:
+        if request.init is None:
+            emphasis = _emphasis(plan, index).astype(dtype)
+            first = from_clusters(request.key, index, sample, line, active, plan.gate, emphasis)
+        else:
+            first = from_model(request.init, survey.sample, sample, units.whitening, plan.gate)
+        state = loop.start(plan, first, penalty, survey.n_scores, request.beta)
+        status = xp.where(valid, state.status, np.int32(Status.INVALID_INPUT))
+        return cast(state._replace(status=status), dtype)
+
+    return cast(Problem(units, penalty, request.tol, (encode(prior) != 0).any()), dtype), start
 
 
 def finish(plan: Plan, problem: Problem, state: State) -> FitResult:
@@ -130,12 +124,3 @@ def finish(plan: Plan, problem: Problem, state: State) -> FitResult:
         _merit=xp.where((status < Status.NUMERICAL_FAILURE) & ~xp.isnan(merit), merit, -np.inf),
         _joint_gates=gates if plan.method.models_inputs else None,
     )
-
-
-T = TypeVar("T")
-
-
-def on_host(stage: Callable[..., T], plan: Plan, *arguments: Any) -> T:
-    """Run a stage in NumPy, which spares an eager call most of its compile time."""
-    with host_arithmetic():
-        return stage(plan, *jax.tree.map(np.asarray, arguments))

@@ -5,16 +5,11 @@ import numpy as np
 from cemjax import xp
 from cemjax.components import ABSENT, Components, Experts, GateKind, Gates
 from cemjax.linalg import (
-    add_diagonal,
-    diagonal,
-    identity_like,
-    inverse_cholesky,
-    jitter,
     matmul,
     sandwich,
 )
 from cemjax.model import Model
-from cemjax.pilot import Line, regress
+from cemjax.pilot import Line, regress, residual_factor
 from cemjax.table import Table
 from cemjax.trees import cast
 from cemjax.whitening import Whitening
@@ -112,17 +107,7 @@ def _moved(sample: Table, line: Line, members: Array, counts: Array) -> Experts:
     # A little of the shift is left in, lest clusters of one row have no spread at all.
     share = (members > 0).astype(members.dtype)
     within = line.residuals - 0.9 * matmul(shifts.T, share)
-    least = jitter(within.dtype)
-
-    def whiten(_: Array, factor: Array) -> Array:
-        white = matmul(factor, within)
-        spread = sample.across(matmul(white * sample.weights, white.T)) / sample.sum()
-        ridge = 100 * least * diagonal(spread) + least**2 * xp.square(factor).sum(-1)
-        return matmul(inverse_cholesky(add_diagonal(spread, ridge)), factor)
-
-    # Each step resolves another three digits of an output that nearly repeats another.
-    identity = identity_like(xp.diag(line.variance))
-    factor = xp.iterate(1 if len(within) == 1 else 4, whiten, identity) / SOFTNESS**0.5
+    factor = residual_factor(sample, within) / SOFTNESS**0.5
     moves = xp.pad(shifts[..., None], ((0, 0), (0, 0), (0, sample.n_inputs)))
     factors = xp.broadcast_to(factor, (len(counts), *factor.shape))
     return Experts.from_factor(line.coefficients[None] + moves, factors)

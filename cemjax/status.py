@@ -39,12 +39,12 @@ _MESSAGES = {
         "more starts (n_init), would serve better."
     ),
     Status.NUMERICAL_FAILURE: (
-        "The objective stopped being finite; the model is the last good one. Use a stronger "
+        "No step gave a finite, usable objective; the model is the last good one. Use a stronger "
         "prior, fewer components, a smaller learning rate, or float64."
     ),
     Status.INVALID_INPUT: (
-        "The data hold NaN or infinity, a weight is negative, no row has weight, or an option is "
-        "out of range. Call fit on this data outside jit to learn which."
+        "The data hold NaN or infinity, a weight is negative, there are no rows, or an option is "
+        "out of range. To learn which, call fit on this one data set, outside jit."
     ),
 }
 

@@ -1,29 +1,39 @@
-"""Telling the user which rows a fit left out. `units` decides which they are."""
+"""Telling the user which rows a fit left out. `fences` decides which they are."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
 from cemjax.data import Data
+from cemjax.fences import Fences
 from cemjax.status import StrayRowWarning, warn
 
 
-def find_strays(data: Data, origin: np.ndarray, fences: Any) -> np.ndarray:
-    """The numbers of the rows that lie beyond `fences.low` and `fences.high`."""
+def report_strays(
+    pieces: Iterable[Data], origin: np.ndarray, fences: Fences, where: str = ""
+) -> None:
+    """Warn of any rows that were left out, reading `pieces` only if there are some."""
+    if not fences.drops.any():
+        return
     low, high = (origin + np.asarray(fence, np.float64) for fence in (fences.low, fences.high))
-    stray = np.zeros(data.n_rows, bool)
-    for column, values in enumerate([*data.x.T, *data.y.T]):
-        stray |= (values < low[column]) | (values > high[column])
-    rows = np.flatnonzero(stray & data.present)
-    return data.first_row + rows if data.numbers is None else np.sort(data.numbers[rows])
-
-
-def warn_of_strays(rows: Sequence[int], where: str = "") -> None:
-    listed = ", ".join(f"row {row}" for row in rows[:10])
-    more = f" and {len(rows) - 10} more" if len(rows) > 10 else ""
+    found: dict[str, str] = {}
+    for piece in (piece for piece in pieces if fences.drops[int(piece.held_out)]):
+        columns = _column_labels(piece)
+        for column, values in enumerate([*piece.x.T, *piece.y.T]):
+            far = (values < low[column]) | (values > high[column])
+            for row in np.flatnonzero(far & piece.present):
+                number = piece.first_row + row if piece.numbers is None else piece.numbers[row]
+                name = f"{'validation ' * piece.held_out}row {number}"
+                found.setdefault(name, f"({columns[column]} = {values[row]:.6g})")
+    labels = [f"{name} {value}" for name, value in found.items()]
+    more = f" and {len(labels) - 10} more" * (len(labels) > 10)
     warn(
-        f"Left out of the fit{where}, for lying far beyond all others: {listed}{more} (counting "
-        "from 0). If the values are right, transform their column, for instance by a logarithm.",
+        f"Left out{where}, for lying far beyond all others: {', '.join(labels[:10])}{more}. "
+        "Rows count from 0. If the values are right, transform the column, say by a logarithm.",
         StrayRowWarning,
     )
+
+
+def _column_labels(data: Data) -> list[str]:
+    x = data.names.x or [f"x[{index}]" for index in range(data.n_inputs)]
+    return [*x, *(data.names.y or [f"y[{index}]" for index in range(data.n_outputs)])]

@@ -8,9 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cemjax import chunks, programs
-from cemjax.data import Data, read, require_alike, require_valid
-from cemjax.drivers import begin_all, best_of, run_on_host
-from cemjax.fitting import read_validation
+from cemjax.data import Data, read, read_validation, require_alike, require_valid
+from cemjax.drivers import best_of, pose, run_on_host
 from cemjax.loop import State
 from cemjax.options import read_options
 from cemjax.packing import choose_origin, pack, require_in_range
@@ -19,7 +18,7 @@ from cemjax.result import FitResult
 from cemjax.sizes import bucket
 from cemjax.statistics import Statistics
 from cemjax.status import warn_unless_converged
-from cemjax.strays import find_strays, warn_of_strays
+from cemjax.strays import report_strays
 from cemjax.table import Table
 from cemjax.workers import in_parallel, n_workers
 
@@ -52,23 +51,21 @@ def fit_stream(
     """
     if not callable(batches):
         raise ValueError(f"batches must be a function that takes no arguments. {_RESTART}")
-    if "mesh" in options:
+    if options.get("mesh") is not None:
         raise ValueError("mesh does not apply to fit_stream, which runs on one device.")
     source = _Source(batches, validation)
     first, origin = source.first, source.origin
     plan, request, n_init = read_options(
-        key, first, n_components, stops_early=validation is not None, **options
+        key, first, n_components, options, stops_early=validation is not None
     )
     request = request._replace(origin=origin)
 
     extent = chunks.combine(source.map(lambda table, _: chunks.extent_of(table)))
     require_in_range(first, origin, extent)
-    surveyed = chunks.survey_of(source.map(lambda table, _: table), extent)
-    starts = begin_all(plan, surveyed, request, n_init)
-    units = starts[0][0].units
-    if np.asarray(starts[0][0].has_strays):
-        strays = [row for piece in source.pieces() for row in find_strays(piece, origin, units)]
-        warn_of_strays(strays)
+    survey = chunks.survey_of(lambda: source.map(lambda table, _: table), extent)
+    problem, starts = pose(plan, survey, request, n_init)
+    units = problem.units
+    report_strays(source.pieces(), origin, units.fences)
 
     def sweep(state: State) -> Iterator[Statistics]:
         return source.map(
@@ -76,7 +73,7 @@ def fit_stream(
         )
 
     with progress_bar(progress, "passes") as tick:
-        result = best_of([run_on_host(plan, sweep, *start, tick) for start in starts])
+        result = best_of(run_on_host(plan, sweep, problem, state, tick) for state in starts)
     warn_unless_converged(result.status)
     return result.labelled(first.flat, first.names)
 
@@ -118,9 +115,9 @@ class _Source:
                     yield piece.rows(start, start + size).map(np.array)
 
     def pieces(self) -> Iterator[Data]:
-        """One pass over the training rows."""
+        """One pass over the training rows, and then any held out."""
         opened, self._opened = self._opened, None
-        return opened or self._read()
+        return itertools.chain(opened or self._read(), self._held_out)
 
     def map(self, function: Callable[[Table, np.int32], T]) -> Iterator[T]:
         """One pass: `function` of each table and its number of rows, a table for each core."""
@@ -136,7 +133,7 @@ class _Source:
             n_rows = sum(piece.n_rows for piece in group)
             return n_rows, _checksum(table, n_rows), function(table, np.int32(n_rows))
 
-        groups = chunks.regroup(itertools.chain(self.pieces(), self._held_out), size)
+        groups = chunks.regroup(self.pieces(), size)
         n_rows = checksum = 0
         while some := list(itertools.islice(groups, 2 * n_workers())):
             for count, part, output in in_parallel(visit, some):

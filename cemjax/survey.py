@@ -1,6 +1,7 @@
 """A bounded summary of the data, from which whitening, priors and starts are worked out."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +24,12 @@ class Extent(NamedTuple):
 
 
 class Survey(NamedTuple):
+    """A sample and an extent, and a way to ask the rare question that needs every row."""
+
     sample: Table
     extent: Extent
+    n_scores: int  # 2 if some rows are held out, and otherwise 1
+    sum_over_all: Callable[[Callable[[Table], Array]], Array]
 
 
 @functools.cache
@@ -63,4 +68,5 @@ def survey(table: Table) -> Survey:
         rows = xp.searchsorted(xp.cumsum(present, dtype=np.int32), ranks, side="right")
         values = values[:, rows]
         counts = xp.where((ranks >= 0) & (ranks < own_rows), counts[rows], 0)
-    return Survey(table.with_rows(xp.where(counts[None] > 0, values, 0), counts[None]), extent)
+    sample = table.with_rows(xp.where(counts[None] > 0, values, 0), counts[None])
+    return Survey(sample, extent, len(table.weights), lambda function: function(table))

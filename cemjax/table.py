@@ -10,6 +10,9 @@ from jax import lax
 from cemjax import xp
 from cemjax.xp import Array
 
+ROWS = "rows"
+"""The one axis of a fit's mesh."""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

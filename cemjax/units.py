@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cemjax import xp
+from cemjax.fences import Fences, find_fences, middle_of
 from cemjax.linalg import (
     add_diagonal,
     diagonal,
@@ -15,69 +16,31 @@ from cemjax.linalg import (
 )
 from cemjax.survey import Extent, Survey
 from cemjax.table import Table
+from cemjax.trees import cast
 from cemjax.whitening import Scaling, Whitening
 from cemjax.xp import Array
-
-GAP = 8.0
-"""A stray value is this many times further from the middle than every ordinary one."""
 
 RIDGE = 1e-3
 
 
 class Units(NamedTuple):
-    """A whitening, and the range of centred values beyond which a row is a stray.
+    """How centred rows become the rows that a fit sees.
 
     Attributes:
-        low, high: (Dx + Dy,) fences, infinite where the column has none.
         gain: the factor that brings weights averaging less than 1 up to that.
         log_volume: what a log density of whitened x gains in the user's units.
     """
 
     whitening: Whitening
-    low: Array
-    high: Array
+    fences: Fences
     gain: Array
     log_volume: Array
 
     def apply(self, table: Table) -> Table:
         """Whiten a centred table. Strays lose their weight, and absent rows become zero."""
-        kept = _between(table.values, self.low, self.high).all(0) & (table.weights > 0).any(0)
-        whitened = self.whitening.rows(table.values)
-        return table.with_rows(
-            xp.where(kept[None], whitened, 0), xp.where(kept[None], self.gain * table.weights, 0)
-        )
-
-
-def _between(values: Array, low: Array, high: Array) -> Array:
-    return (values >= low[:, None]) & (values <= high[:, None])
-
-
-def _middle(sample: Table) -> Array:
-    """For each column, the median of a few rows: a value in the data, and never a stray."""
-    levels = ((np.arange(15) + 0.5) / 15).astype(sample.values.dtype)
-    few = sample.draw(sample.values, sample.counts, levels)
-    rank = (few[:, None, :] <= few[:, :, None]).sum(-1)
-    return xp.where(2 * rank > len(levels), few, np.inf).min(-1)
-
-
-def _reach(sample: Table, distance: Array) -> Array:
-    """How far from the middle each column's ordinary values may lie.
-
-    A heavy tail keeps pushing the reach out, so only rows past a wide gap end up beyond it, and
-    only if they are too few to be a mode of their own.
-    """
-    moved = distance > 0
-    typical = xp.exp(sample.sum(xp.log(xp.where(moved, distance, 1))) / sample.sum(moved))
-
-    def extend(_: Array, reach: Array) -> Array:
-        return xp.maximum(reach, GAP * sample.max(distance, distance <= reach[:, None]))
-
-    reach = xp.iterate(4, extend, 4 * GAP * typical)
-    # Leaving out a row for its x loses only coverage; for its y, it would bias p(y | x).
-    total = sample.sum()
-    is_input = np.arange(len(distance)) < sample.n_inputs
-    few = xp.minimum(total / 10, xp.where(is_input, xp.maximum(10, total / 50), 10))
-    return xp.where((sample.sum(distance > reach[:, None]) <= few) & (reach > 0), reach, np.inf)
+        weights = self.gain * self.fences.weights(table)
+        present = (weights > 0).any(0, keepdims=True)
+        return table.with_rows(xp.where(present, self.whitening.rows(table.values), 0), weights)
 
 
 def _scaling(sample: Table, extent: Extent, origin: Array, middle: Array) -> tuple[Scaling, Array]:
@@ -140,20 +103,16 @@ def choose_units(survey: Survey, origin: Array) -> tuple[Units, Table]:
 
     The sample's weights add up to those of all the rows that it stands for.
     """
-    drawn, extent = survey
+    drawn, extent = survey.sample, cast(survey.extent, origin.dtype)
     drawn = drawn.with_rows(drawn.values, drawn.weights * (extent.weight / drawn.sum()))
     gain = xp.maximum(1, extent.n_rows.astype(origin.dtype) / extent.weight)
-    sample = drawn.with_rows(drawn.values, drawn.weights * gain)
-    middle = _middle(sample)
-    reach = _reach(sample, abs(sample.values - middle[:, None]))
-    low, high = middle - reach, middle + reach
-    ordinary = _between(sample.values, low, high).all(0, keepdims=True)
-    sample = sample.with_rows(
-        xp.where(ordinary, sample.values, 0), xp.where(ordinary, sample.weights, 0)
-    )
+    middle = middle_of(drawn)
+    fences = find_fences(survey, middle, gain)
+    weights = gain * fences.weights(drawn)
+    sample = drawn.with_rows(xp.where(weights > 0, drawn.values, 0), weights)
     scaling, varies = _scaling(sample, extent, origin, middle)
     split = sample.n_inputs
     x, y = Scaling(*(a[:split] for a in scaling)), Scaling(*(a[split:] for a in scaling))
     rotation, log_stretch = _rotation(sample, x.standardize(sample.x), varies[:split])
-    units = Units(Whitening(x, y, rotation), low, high, gain, log_stretch + x.log_jacobian)
+    units = Units(Whitening(x, y, rotation), fences, gain, log_stretch + x.log_jacobian)
     return units, units.apply(drawn)

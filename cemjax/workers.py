@@ -41,8 +41,30 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(n_workers(), thread_name_prefix="cemjax")
 
 
-_blas = functools.cache(ThreadpoolController)
-_blas_lock = threading.RLock()
+class _OneBlasThread:
+    """Limits BLAS, a setting of the whole process, for as long as any thread is inside."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    @functools.cached_property
+    def _controller(self) -> ThreadpoolController:
+        return ThreadpoolController()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                self._limit = self._controller.limit(limits=1, user_api="blas")
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._limit.restore_original_limits()
+
+
+_one_blas_thread = _OneBlasThread()
 
 
 @contextlib.contextmanager
@@ -51,7 +73,7 @@ def host_arithmetic() -> Iterator[None]:
 
     BLAS threads spin for a while after each product, on the cores that the fit is about to need.
     """
-    with _blas_lock, _blas().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
+    with _one_blas_thread, np.errstate(all="ignore"):
         yield
 
 

@@ -95,9 +95,9 @@ def test_lanes_in_step_are_repacked_as_they_finish(batch, monkeypatch):
     """The schedule for accelerators, run on whatever device there is."""
     widths, advance = [], lanes.advance
 
-    def recording(plan, together, some, *rest):
+    def recording(plan, at_once, some, *rest):
         widths.append(len(some.fold))
-        return advance(plan, together, some, *rest)
+        return advance(plan, at_once, some, *rest)
 
     monkeypatch.setattr(lanes, "in_step", lambda: True)
     monkeypatch.setattr(lanes, "advance", recording)

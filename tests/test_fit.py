@@ -108,7 +108,7 @@ def test_an_emptied_component_warns(result):
     theta = result.model.parameters()
     theta.nu[0] += 1e3
     with pytest.warns(ConvergenceWarning, match="almost no rows"):
-        emptied = cemjax.fit(0, X, Y, 4, init=cemjax.Model.from_parameters(theta))
+        emptied = cemjax.fit(0, X, Y, 4, init=cemjax.Model.from_parameters(theta), prior=Prior.flat())
     assert (emptied.status, emptied.converged) == (Status.EMPTY_COMPONENT, False)
     assert np.isfinite(emptied.log_likelihood)
 
@@ -185,6 +185,7 @@ def changed(array, index, value):
         ({"x": X[:0], "y": Y[:0]}, "no rows"),
         ({"x": X[:, :0]}, "at least one column"),
         ({"x": X[None]}, "x must have shape"),
+        ({"x": FRAME, "y": pd.Series(Y)[::-1]}, "same index labels in different orders"),
         ({"y": Y[1:]}, "same number of rows"),
         ({"x": X * 1e60}, "Column 0 of x is too large or too small"),
         ({"y": Y * 1e-60}, "Column 0 of y is too large or too small"),

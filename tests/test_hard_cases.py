@@ -13,6 +13,7 @@ from scipy import stats
 import cemjax
 from cemjax import Prior, StrayRowWarning
 from cemjax.sklearn import CEMRegressor
+from cemjax.survey import sample_ranks
 
 (X, Y), (X_TEST, Y_TEST) = wave(), wave(seed=1)
 RNG = np.random.default_rng(2)
@@ -181,9 +182,53 @@ def test_an_ensemble_on_log_normal_data_is_no_worse_than_a_line(skewed):
     assert score(cemjax.fit_ensemble(0, x[:2000], y[:2000]).model, x[2000:], y[2000:]) > line - 0.01
 
 
+def test_an_ensemble_keeps_the_precision_of_a_line_over_many_decades():
+    x = np.exp(4 * RNG.normal(size=(4000, 2)))
+    y = x @ [1, 0.5] * (1 + 1e-3 * RNG.normal(size=4000))
+    inside = (x[2000:] < x[:2000].max(0) / 10).all(1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", StrayRowWarning)
+        model = cemjax.fit_ensemble(0, x[:2000], y[:2000], effort=0.3).model
+    errors = (cemjax.predict(model, x[2000:]).mean() - y[2000:])[inside]
+    assert errors.std() < 0.02 * y[2000:][inside].std()
+
+
+def test_a_far_group_of_inputs_is_kept_and_fitted(base):
+    x, y = X.copy(), Y.copy()
+    x[:15, 1] += 150
+    y[:15] = 2 + 0.1 * RNG.normal(size=15)
+    with unconverged():
+        model = cemjax.fit(0, x, y, 4, n_init=4).model
+    assert score(model, X_TEST, Y_TEST) > base - 0.15
+    assert cemjax.predict(model, x[:15]).mean().mean() == pytest.approx(2, abs=0.2)
+
+
 def test_a_real_far_mode_is_kept():
     y = Y + 1e3 * (np.arange(2000) % 50 == 0)
     assert cemjax.predict(FITTERS["fit"](X, y), X).mean().mean() == pytest.approx(20, abs=1)
+
+
+@pytest.mark.parametrize("sampled", [True, False])
+def test_strays_are_counted_over_all_rows_not_the_sample(sampled):
+    x, y = wave(70_000)
+    rows = np.flatnonzero(np.isin(np.arange(70_000), sample_ranks(70_000)) == sampled)
+    y[rows[70]] = 1e3
+    with pytest.warns(StrayRowWarning, match=f"row {rows[70]} "):
+        assert abs(cemjax.predict(FITTERS["fit"](x, y), X).mean()).max() < 1.5
+    y[rows[:: len(rows) // 70]] = 1e3
+    mean = cemjax.predict(FITTERS["fit"](x, y), x).mean().mean()
+    assert mean == pytest.approx(y.mean(), rel=0.1)
+
+
+def test_validation_rows_far_out_are_named_if_few_and_scored_if_many():
+    x, y = X[:1500], Y[:1500]
+    few, many = Y[1500:] + 1e3 * (np.arange(500) == 7), Y[1500:] + 1e3 * (np.arange(500) < 100)
+    with pytest.warns(StrayRowWarning, match="validation row 7 "):
+        assert cemjax.fit(0, x, y, 4, validation=(X[1500:], few)).validation_log_likelihood > 0
+    result = cemjax.fit(0, x, y, 4, validation=(X[1500:], many))
+    assert result.validation_log_likelihood == pytest.approx(
+        score(result.model, X[1500:], many), 1e-3
+    )
 
 
 def early_path(x, y, **options):

@@ -22,7 +22,7 @@ from cemjax.xp import Array
 TOL = 1e-4
 
 
-class Rows(NamedTuple):
+class SharedRows(NamedTuple):
     """Tables of `expand`ed inputs and standard y, shared by all members.
 
     Attributes:
@@ -48,12 +48,13 @@ class Report(NamedTuple):
     """A fitted member.
 
     Attributes:
-        log_likelihood: of the leading rows, which include those held out.
+        log_likelihood, squared_error: of the leading rows, which include those held out.
         information: (Dx, Dx), the mean square of the gradient of log p(y | x) in its inputs.
     """
 
     member: Member
     log_likelihood: Array
+    squared_error: Array
     information: Array
 
 
@@ -61,7 +62,7 @@ def _leading(table: Table, count: int) -> Table:
     return table.with_rows(table.values[:, :count], table.weights[:, :count])
 
 
-def _fit_one(plan: Plan, n_scored: int, together: bool, rows: Rows, order: Order) -> Report:
+def _fit_one(plan: Plan, n_scored: int, at_once: int, rows: SharedRows, order: Order) -> Report:
     inputs = matmul(order.projection, rows.table.x)
     weights = jnp.where(rows.fold_of[None] == order.fold, 0, rows.table.weights)
     table = Table(jnp.concatenate([inputs, rows.table.y]), weights, len(inputs))
@@ -70,7 +71,7 @@ def _fit_one(plan: Plan, n_scored: int, together: bool, rows: Rows, order: Order
     active = order.penalty.active
     start = from_clusters(order.key, np.int32(0), sample, fit_line(sample), active, plan.gate, one)
     state = loop.start(plan, start, order.penalty, 1, one)
-    n_rows = None if together else rows.n_rows
+    n_rows = None if at_once > 1 else rows.n_rows
     state = programs.iterate(plan, table, order.penalty, TOL * one, state, n_rows, plan.max_iter)
     components = state.current.components
 
@@ -82,12 +83,14 @@ def _fit_one(plan: Plan, n_scored: int, together: bool, rows: Rows, order: Order
     weighted = (terms.h[None] * terms.residuals).reshape(-1, len(sample.counts))
     gradient -= matmul(expert_slopes.swapaxes(0, 1).reshape(len(weighted), -1).T, weighted)
     information = matmul(gradient / jnp.where(sample.weights > 0, sample.weights, 1), gradient.T)
-    return Report(Member(components, order.projection), terms.log_likelihood, information)
+    log_gates, means = components.mixture_at(sample.x)
+    squared_error = jnp.square(sample.y - (jnp.exp(log_gates)[None] * means).sum(1)).sum(0)
+    return Report(
+        Member(components, order.projection), terms.log_likelihood, squared_error, information
+    )
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def fit_members(plan: Plan, n_scored: int, together: bool, rows: Rows, orders: Order) -> Report:
+def fit_members(plan: Plan, n_scored: int, at_once: int, rows: SharedRows, orders: Order) -> Report:
     """Fit each of the stacked `orders`, and score it on the first `n_scored` rows."""
-    return lanes.map_lanes(
-        plan, together, partial(_fit_one, plan, n_scored, together, rows), orders
-    )
+    return lanes.map_lanes(plan, at_once, partial(_fit_one, plan, n_scored, at_once, rows), orders)

@@ -10,15 +10,15 @@ from cemjax.components import GateKind
 from cemjax.data import Data
 from cemjax.ensemble import recipes
 from cemjax.ensemble.average import expand
-from cemjax.ensemble.members import Rows
+from cemjax.ensemble.members import SharedRows
 from cemjax.ensemble.warp import Warp
 from cemjax.ensemble.workshop import N_FOLDS, Workshop
 from cemjax.packing import choose_origin, pack
-from cemjax.pilot import fit_line
+from cemjax.pilot import fit_line, support
 from cemjax.priors import encode, settle
 from cemjax.progress import Tick
 from cemjax.sizes import MAX_MOMENTS, bucket
-from cemjax.strays import find_strays, warn_of_strays
+from cemjax.strays import report_strays
 from cemjax.survey import survey
 from cemjax.table import Table
 from cemjax.trees import cast
@@ -38,8 +38,7 @@ def prepare(data: Data, rng: np.random.Generator, tick: Tick) -> tuple[Workshop,
     table = pack([data], origin, data.n_rows, 1)
     surveyed = chunks.survey_whole(data, origin, table)
     units, sample = cast(choose_units(surveyed, origin), data.dtype)
-    if len(strays := find_strays(data, origin, units)):
-        warn_of_strays(strays.tolist())
+    report_strays([data], origin, units.fences)
 
     standard = sample.with_rows(units.whitening.x.standardize(surveyed.sample.x), sample.weights)
     warp = Warp.from_sample(standard)
@@ -66,7 +65,7 @@ def prepare(data: Data, rng: np.random.Generator, tick: Tick) -> tuple[Workshop,
     )
     n_scored = min(capacity, MOST_SCORED)
     fold_of = _folds(n_rows, capacity)
-    rows = Rows(Table(values, counts, 1 + 2 * n_inputs), np.int32(n_rows), fold_of)
+    rows = SharedRows(Table(values, counts, 1 + 2 * n_inputs), np.int32(n_rows), fold_of)
 
     affordable = MAX_MOMENTS // (1 + n_inputs + data.n_outputs) ** 2
     largest = min(recipes.largest_size(n_rows, n_inputs), affordable)
@@ -74,7 +73,7 @@ def prepare(data: Data, rng: np.random.Generator, tick: Tick) -> tuple[Workshop,
     line = fit_line(sample)
     penalty = settle(encode(None), sample, line, np.ones(1, bool))
     penalty = penalty._replace(
-        bearing=np.ones(n_inputs), noise_variance=line.variance * ((n_inputs + 1) / n_rows) ** 2
+        bearing=support(sample), noise_variance=line.variance * ((n_inputs + 1) / n_rows) ** 2
     )
     rows = rows._replace(table=jax.device_put(rows.table))
     return Workshop(rows, bases, penalty, largest, gate, n_scored, rng, tick), units.whitening, warp

@@ -4,8 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cemjax.priors import Prior
-
 
 class Recipe(NamedTuple):
     """The settings of a member; or of many, along a leading axis.
@@ -14,8 +12,7 @@ class Recipe(NamedTuple):
         size: the number of components.
         warped: whether it reads the warped inputs.
         focus: the power of the earlier members' information by which its inputs are stretched.
-        strengths: (6,) logs, to base 10, of the first six fields of a `Prior`, except that
-            `noise_variance` is relative to its default.
+        strengths: (6,) logs, to base 10, of its `Strengths`.
     """
 
     size: Any
@@ -24,14 +21,26 @@ class Recipe(NamedTuple):
     strengths: Any
 
 
-def _strengths(prior: Prior) -> np.ndarray:
-    return np.log10(np.array(prior[:6], float))
+class Strengths(NamedTuple):
+    """The fields of a `Prior`, except that `noise_variance` is relative to a default."""
+
+    gate_quadratic: Any
+    gate_linear: Any
+    slope: Any
+    slope_spread: Any
+    noise_variance: Any
+    noise_count: Any
 
 
-SHARP = _strengths(Prior(0.5, 0.001, 0.05, 0.003, 0.3, 0.1))
-MIDDLE = _strengths(Prior(20, 0.01, 0.3, 0.02, 0.7, 2))
-SMOOTH = _strengths(Prior(1000, 1, 5, 1, 5, 300))
-MARGINAL = _strengths(Prior(1000, 1, 1e5, 1, 1, 300))
+# fmt: off
+#                             quadratic  linear  slope  spread  variance  count
+SHARP = np.log10(Strengths(   0.5,       0.001,  0.05,  0.1,    0.003,    0.3))
+MIDDLE = np.log10(Strengths(  20,        0.01,   0.3,   2,      0.02,     0.7))
+SMOOTH = np.log10(Strengths(  1000,      1,      5,     300,    1,        5))
+MARGINAL = np.log10(Strengths(1000,      1,      1e5,   300,    1,        1))
+MUTATION = Strengths(         0.7,       0.5,    0.5,   0.5,    0.5,      0.25)  # in decades
+# fmt: on
+
 MARGINAL_INDEX = 0
 """Where the `first_round` has the recipe that ignores x."""
 
@@ -75,5 +84,5 @@ def mutate(rng: np.random.Generator, parents: Recipe, largest: int) -> Recipe:
         np.clip(size, 1, largest).astype(int),
         parents.warped ^ (rng.random(count) < 0.25),
         rng.permuted(np.resize([0.25, 0.5], count)),
-        parents.strengths + rng.normal(scale=[0.7, 0.5, 0.5, 0.5, 0.25, 0.5], size=(count, 6)),
+        parents.strengths + rng.normal(scale=MUTATION, size=(count, 6)),
     )

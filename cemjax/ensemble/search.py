@@ -11,6 +11,9 @@ from cemjax.trees import take
 
 N_ROUNDS = 3
 N_CALIBRATED = 10
+WORST_ERROR = 10.0
+"""Recipes get no weight if their squared error is this many times the least."""
+
 N_STACKING_STEPS = 25
 """Stopping EM early keeps weight on near-equal members, which a few held-out rows cannot rank."""
 
@@ -26,7 +29,11 @@ def search(shop: Workshop, n_bred: int) -> tuple[Round, np.ndarray, np.ndarray]:
     for _ in range(N_ROUNDS):
         rounds.append(shop.fit(batch, folds, information))
         tried = lanes.join(rounds)
-        shares = stack(tried.reports.log_likelihood[:, fold_of, held], counts)
+        # Likelihood hardly notices a member that is wild on a few rows, but the mean would.
+        errors = tried.reports.squared_error[:, fold_of, held] @ counts
+        sound = errors <= WORST_ERROR * np.nanmin(errors)
+        shares = np.zeros(len(sound))
+        shares[sound] = stack(tried.reports.log_likelihood[:, fold_of, held][sound], counts)
         information = _pooled_information(shop.bases, tried, shares)
         parents = take(tried.recipes, recipes.draw(shares, n_bred))
         batch = recipes.mutate(shop.rng, parents, shop.largest)

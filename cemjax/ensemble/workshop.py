@@ -8,14 +8,14 @@ import numpy as np
 
 from cemjax import lanes
 from cemjax.components import ABSENT, GateKind
-from cemjax.drivers import work_per_row
 from cemjax.ensemble.average import Member
-from cemjax.ensemble.members import Order, Report, Rows, fit_members
-from cemjax.ensemble.recipes import Recipe
+from cemjax.ensemble.members import Order, Report, SharedRows, fit_members
+from cemjax.ensemble.recipes import Recipe, Strengths
 from cemjax.loop import Plan
 from cemjax.methods.accelerated import Accelerated
 from cemjax.priors import Penalty
 from cemjax.progress import Tick
+from cemjax.sizes import work_per_row
 from cemjax.trees import cast, take
 from cemjax.workers import in_parallel
 
@@ -42,7 +42,7 @@ class Workshop:
         n_scored: how many leading rows hold all the folds.
     """
 
-    rows: Rows
+    rows: SharedRows
     bases: np.ndarray
     penalty: Penalty
     largest: int
@@ -67,7 +67,7 @@ class Workshop:
         return Round(recipes, jax.tree.map(lambda a: a.reshape(-1, n_folds, *a.shape[1:]), reports))
 
     def _penalties(self, recipes: Recipe) -> Penalty:
-        quadratic, linear, slope, variance, count, spread = 10**recipes.strengths.T
+        quadratic, linear, slope, spread, variance, count = Strengths(*10**recipes.strengths.T)
         shared = jax.tree.map(lambda a: np.repeat(a[None], len(slope), 0), self.penalty)
         return shared._replace(
             active=np.arange(self.largest) < recipes.size[:, None],
@@ -82,15 +82,15 @@ class Workshop:
 
     def _run(self, orders: Order, sizes: np.ndarray) -> Report:
         """Fit the orders, padded to one of at most three sizes so that few programs compile."""
-        table, together = self.rows.table, lanes.in_step()
+        table = self.rows.table
         n_inputs, n_outputs = self.bases.shape[1], len(table.values) - table.n_inputs
         plan = Plan(self.largest, self.gate, Accelerated(), N_PASSES)
-        work = int(self.rows.n_rows) * work_per_row(plan, n_inputs, n_outputs)
+        work = int(self.rows.n_rows) * work_per_row(plan.n_components, n_inputs, n_outputs)
         divisors = [divisor for divisor, least in WORTH_A_PROGRAM.items() if work >= least]
         caps = np.unique(np.maximum(self.largest // np.array(divisors), 2))
         cap_of = caps[np.searchsorted(caps, sizes)]
         width = 1
-        if together:
+        if lanes.in_step():
             width = lanes.choose_width(plan, 16, len(table.counts), n_inputs, n_outputs)
         calls = [
             numbers[first : first + width]
@@ -102,7 +102,7 @@ class Workshop:
             cap, some = int(cap_of[numbers[0]]), take(orders, np.resize(numbers, width))
             some = some._replace(penalty=some.penalty._replace(active=some.penalty.active[:, :cap]))
             sized = plan._replace(n_components=cap)
-            report = fit_members(sized, self.n_scored, together, self.rows, some)
+            report = fit_members(sized, self.n_scored, width, self.rows, some)
             report = jax.tree.map(lambda leaf: np.asarray(leaf)[: len(numbers)], report)
             self.tick(len(numbers))
             return report._replace(member=resized(report.member, self.largest))

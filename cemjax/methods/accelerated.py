@@ -19,7 +19,7 @@ from cemjax.trees import blend, put
 from cemjax.xp import Array
 
 N_PAIRS = 10
-LEAST_CURVATURE = 0.05
+LEAST_CURVATURE = 0.2
 N_PLAIN_STEPS = 4
 """The first steps move rows between components, and say little about the curvature ahead."""
 
@@ -101,6 +101,6 @@ class Accelerated(Method):
     ) -> tuple[Components, Memory]:
         # The top of the parabola through both objectives and the slope at `current`.
         slope = matmul(ravel_pytree(outcome.trial)[0] - memory.point, memory.gradient)
-        fraction = jnp.clip(jnp.nan_to_num(slope / (2 * (slope + shortfall))), 0.1, 0.5)
+        fraction = jnp.clip(jnp.nan_to_num(slope / (2 * (slope + shortfall))), 0.1, 0.45)
         shorter = memory._replace(fraction=memory.fraction * fraction)
         return blend(current, outcome.trial, fraction), shorter

@@ -13,7 +13,7 @@ from cemjax.methods.protocol import Method, Outcome
 from cemjax.methods.steps import gate_curvature, gate_direction, maximize_experts
 from cemjax.priors import Penalty
 from cemjax.statistics import Probe, Statistics, Terms
-from cemjax.trees import blend, select
+from cemjax.trees import select
 from cemjax.xp import Array
 
 
@@ -87,5 +87,6 @@ class Alternating(Method):
         gains = memory.step.gains(outcome.statistics.probed, outcome.penalty, current.n_inputs)
         # If every gate's Q rose, only rounding can have lowered the objective.
         step = memory.step.halved(~(gains >= 0) | (gains >= 0).all())
-        trial = select(memory.moved_gates, step.apply(current), blend(current, outcome.trial, 0.5))
+        shorter, _ = super().retreat(memory, outcome, current, shortfall)
+        trial = select(memory.moved_gates, step.apply(current), shorter)
         return trial, memory._replace(step=step)

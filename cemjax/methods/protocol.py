@@ -62,4 +62,5 @@ class Method:
         self, memory: Any, outcome: Outcome, current: Components, shortfall: Array
     ) -> tuple[Components, Any]:
         """The next trial, after one whose summed objective fell `shortfall` below `current`'s."""
-        return blend(current, outcome.trial, 0.5), memory
+        # Short of a half, so that rounding cannot hold a trial one digit away from `current`.
+        return blend(current, outcome.trial, 0.4), memory

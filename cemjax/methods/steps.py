@@ -1,6 +1,6 @@
 """The steps that raise the bound Q of Eq. 7.16, from the statistics of one pass.
 
-Each is a linear map of the gradient, so it serves both as a step and as an inverse Hessian.
+To first order each is a linear map of the gradient, which makes it an inverse Hessian too.
 """
 
 from collections.abc import Callable
@@ -31,15 +31,15 @@ def score(
     """The log prior, and the gradient of the log-likelihood plus the log prior."""
 
     def tangent(components: Components) -> tuple[Array, Array]:
-        """Has the gradient of Q at contact."""
+        """Not Q itself, but a function with the gradient that Q has at contact."""
         experts, gates = components
         log_prior = penalty.log_prior(components)
-        Q = (
+        touching = (
             (statistics.counts * experts.log_peak).sum()
             - (statistics.residual_moments * experts.residual_map).sum()
             + (statistics.gate_gradient * gates.coefficients).sum()
         )
-        return Q + log_prior, log_prior
+        return touching + log_prior, log_prior
 
     gradient, log_prior = jax.grad(tangent, has_aux=True)(components)
     return log_prior, gradient
@@ -111,18 +111,18 @@ def _scatter(experts: Experts, statistics: Statistics) -> Array:
 
 
 def _pseudo_rows(experts: Experts, penalty: Penalty) -> tuple[Array, Array]:
-    """What the prior adds to the (M, Dy) counts and to the (M, Dy, Dy) `_scatter`."""
+    """What the prior adds to the (M, Dy) counts and to the diagonal of the `_scatter`."""
     relative, _ = penalty.deviations(experts.sharpness)
     pooled = penalty.noise_pooling * jnp.exp(2 * relative)
     count = penalty.deviations(pooled)[1] + 1 - penalty.noise_pooling
-    fixed = sandwich(experts.factor, jnp.diag(penalty.noise_variance)[None])
-    return penalty.noise_count * count, penalty.noise_count * add_diagonal(fixed, pooled)
+    fixed = penalty.noise_variance[None] * jnp.exp(2 * experts.sharpness)
+    return penalty.noise_count * count, penalty.noise_count * (fixed + pooled)
 
 
 def maximize_experts(
     experts: Experts, statistics: Statistics, gradient: Experts, penalty: Penalty
 ) -> Experts:
-    """The experts that maximise Q: h-weighted least squares, then the residuals' covariance."""
+    """h-weighted least squares, then the residuals' covariance: with no prior, the top of Q."""
     size, U = experts.coefficients.shape[-1], experts.factor
     whitener = inverse_cholesky(expert_curvature(experts, statistics, penalty))
     change = _coefficient_direction(experts, gradient, whitener)
@@ -135,7 +135,7 @@ def maximize_experts(
 
     # A sliver of the old residuals covers what rounding took from the new ones.
     sliver, count = jitter(U.dtype), statistics.counts[:, None]
-    after = add_diagonal(after + pseudo_scatter, sliver * (abs(diagonal(before)) + 1e-3))
+    after = add_diagonal(after, pseudo_scatter + sliver * (abs(diagonal(before)) + 1e-3))
     count = count + pseudo_count + sliver * (count + 1e-3)
     factor = matmul(inverse_cholesky(after) * jnp.sqrt(count)[..., None], U)
     factor = jnp.where(jnp.isfinite(factor).all((1, 2), keepdims=True), factor, U)
@@ -155,7 +155,7 @@ def preconditioner(
 
     pseudo_count, pseudo_scatter = _pseudo_rows(experts, penalty)
     count = statistics.counts[:, None] + pseudo_count + 1e-3
-    scatter = abs(diagonal(_scatter(experts, statistics) + pseudo_scatter))
+    scatter = abs(diagonal(_scatter(experts, statistics)) + pseudo_scatter)
     # With the logarithmic mean as curvature, one step lands on the variance scatter / count.
     log_ratio = jnp.log(jnp.maximum(scatter / count, 1e-3))
     growth = jnp.where(abs(log_ratio) < 1e-3, 1, jnp.expm1(log_ratio) / log_ratio)

@@ -1,7 +1,12 @@
 """The four blocks of Jebara's thesis: experts, alpha, mu and Sigma, with a pass before each.
 
 With rho the Mahalanobis distance of a row from a gate, the steps for mu and Sigma maximise
-bounds of width w = h / 2 + r alpha f(rho) and w = r alpha k(rho).
+bounds of width w = h / 2 + r alpha f(rho) and w = r alpha k(rho), where
+
+    f = exp(-rho^2 / 2) sup over c of (exp(c rho - c^2 / 2) - c rho - 1) / c^2
+    k = exp(-rho^2 / 2) sup over l > 0 of (exp(u) - 1 - u) / (l - 1 - log l)
+
+with u = rho^2 (1 - l) / 2. Here c is a move of mu, and l a factor on the precision, along the row.
 """
 
 import dataclasses

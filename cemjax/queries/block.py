@@ -1,6 +1,5 @@
 """The Gaussian mixtures of one block of rows, after conditioning and marginalising."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cemjax.components import LOG_SQRT_2PI
 from cemjax.linalg import invert_lower, log_determinant, matmul, triangularize
 from cemjax.model import Predictor
 from cemjax.trees import is_traced
 from cemjax.whitening import Scaling
-
-LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Outputs(NamedTuple):

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cemjax.components import LOG_SQRT_2PI
 from cemjax.linalg import gram, matmul
-from cemjax.queries.block import LOG_SQRT_2PI, Block, normalize
+from cemjax.queries.block import Block, normalize
 
 _MOST_FOR_PAIRS = 640
 _N_PANELS = 160
@@ -36,6 +37,11 @@ def log_prob(block: Block, y: Array) -> Array:
     """(Dy, B) centred y to (B,) log densities, in the user's units."""
     _, log_density = normalize(block.log_joint(block.scaling.standardize(y)))
     return jnp.where(jnp.isinf(y).any(0), -jnp.inf, log_density + block.scaling.log_jacobian)
+
+
+def posterior(block: Block, y: Array) -> Array:
+    """(Dy, B) centred y to (M, B) values of p(m | x, y)."""
+    return jax.nn.softmax(block.log_joint(block.scaling.standardize(y)), axis=0)
 
 
 def mean(block: Block) -> Array:

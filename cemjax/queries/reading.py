@@ -63,7 +63,8 @@ def read(
             f"{name} must have {width} column{'s' * (width > 1)}, as shape (..., {width}); "
             f"got shape {array.shape}."
         )
-    require_names(name, _labels(value, width), names)
+    if width > 1 or name == "x":  # one output cannot be confused with another
+        require_names(name, _labels(value, width), names)
     if stays_on_device(array):
         return (array - jnp.expand_dims(origin, range(array.ndim - 1))).astype(origin.dtype)
     if not np.isfinite(array).all():
