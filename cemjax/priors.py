@@ -7,7 +7,6 @@ from jax.typing import ArrayLike
 
 from cemjax import xp
 from cemjax.components import Components, Experts, Gates
-from cemjax.linalg import matmul
 from cemjax.pilot import Line, rounding_variance, support
 from cemjax.table import Table
 from cemjax.xp import Array
@@ -57,6 +56,11 @@ class Penalty(NamedTuple):
     noise_pooling: Array  # 1 if the pseudo-rows also take the experts' mean variance, else 0
     max_sharpness: Array  # (Dy,)
 
+    @property
+    def intercept(self) -> Array:
+        """The precision of the experts' intercepts near zero."""
+        return xp.minimum(self.slope, 0.01)
+
     def deviations(self, values: Array) -> tuple[Array, Array]:
         """(M, ...) values less their mean over the active components, and that mean."""
         active = self.active.reshape((-1,) + (1,) * (values.ndim - 1))
@@ -72,19 +76,18 @@ class Penalty(NamedTuple):
         plain = xp.where(j == 0, constant, xp.where(i == 0, linear, halved))
         return plain / (bearing[i] * bearing[j])
 
-    def slope_precisions(self, experts: Experts) -> Array:
-        """(1 + Dx,) about zero. A little on the intercept keeps an emptied expert near the data."""
-        is_slope = np.arange(experts.coefficients.shape[-1]) > 0
-        return xp.where(is_slope, self.slope, xp.minimum(self.slope, 0.01))
-
     def of_gates(self, gates: Gates, n_inputs: int) -> Array:
         spread, _ = self.deviations(gates.coefficients)
         return -0.5 * (self.gate_precisions(n_inputs, spread.shape[-1]) * xp.square(spread)).sum()
 
     def of_experts(self, experts: Experts) -> Array:
-        spread, _ = self.deviations(experts.coefficients[..., 1:])
-        ridge = self.slope_precisions(experts)[None, None] * xp.square(experts.coefficients)
-        ridge = ridge.sum(-1) + self.slope_spread * matmul(xp.square(spread), 1 / self.bearing)
+        intercepts, slopes = experts.coefficients[..., 0], experts.coefficients[..., 1:]
+        spread, _ = self.deviations(slopes)
+        ridge = self.slope * xp.square(slopes) + self.slope_spread / self.bearing[
+            None, None
+        ] * xp.square(spread)
+        # This keeps an emptied expert near the data, but has tails heavy enough for a far mode.
+        ridge = ridge.sum(-1) + xp.log1p(self.intercept * xp.square(intercepts))
         # Pseudo-rows score each output given the earlier ones, which suits repeated outputs too.
         relative, _ = self.deviations(experts.sharpness)
         pooled = self.noise_pooling * (1 - xp.exp(2 * relative)) / 2

@@ -9,8 +9,8 @@ from cemjax.fences import Fences, find_fences, middle_of
 from cemjax.linalg import (
     add_diagonal,
     diagonal,
+    gram,
     inverse_cholesky,
-    log_determinant,
     matmul,
     sandwich,
 )
@@ -21,6 +21,7 @@ from cemjax.whitening import Scaling, Whitening
 from cemjax.xp import Array
 
 RIDGE = 1e-3
+FEW_ROWS = 20
 
 
 class Units(NamedTuple):
@@ -43,8 +44,10 @@ class Units(NamedTuple):
         return table.with_rows(xp.where(present, self.whitening.rows(table.values), 0), weights)
 
 
-def _scaling(sample: Table, extent: Extent, origin: Array, middle: Array) -> tuple[Scaling, Array]:
-    """Centres and scales for the columns of a sample without strays, and which ones vary."""
+def _scaling(
+    sample: Table, extent: Extent, origin: Array, middle: Array
+) -> tuple[Scaling, Array, Array]:
+    """The scaling of a sample without strays; which columns vary, and which have two values."""
     low, high = sample.min(sample.values), sample.max(sample.values)
     two_valued = sample.max(sample.values, sample.values < high[:, None]) <= low
     resolution = 4 * float(np.finfo(middle.dtype).eps) * abs(middle) + 2.0**-44 * abs(
@@ -61,41 +64,35 @@ def _scaling(sample: Table, extent: Extent, origin: Array, middle: Array) -> tup
     unit /= half_range[:, None]
     mean = sample.sum(unit) / sample.sum()
     deviation = xp.sqrt(sample.sum(xp.square(unit - mean[:, None])) / sample.sum())
-    # The deviation of a rare indicator would put its few ones far out. It is scaled by its range,
-    # and shrunk further so that priors stop a few rows from steering the gates.
-    rarer = xp.minimum(*(sample.sum(sample.values == end[:, None]) for end in (low, high)))
-    is_input = np.arange(len(low)) < sample.n_inputs
-    caution = xp.where(is_input, 1 + 8 / xp.where(low < high, xp.maximum(rarer, 1), 8), 1)
-    scale = half_range * xp.where(varies, xp.where(two_valued, caution, deviation), 1)
-    return Scaling(origin, middle + mean * half_range, scale), varies
+    # The deviation of a rare indicator would put its few ones far out.
+    scale = half_range * xp.where(varies & ~two_valued, deviation, 1)
+    return Scaling(origin, middle + mean * half_range, scale), varies, two_valued
 
 
-def _rotation(sample: Table, x: Array, varies: Array) -> tuple[Array, Array]:
+def _rotation(sample: Table, x: Array, varies: Array, two_valued: Array) -> tuple[Array, Array]:
     """The map that decorrelates standard `x`, and its log determinant.
 
     Two mild steps resolve near-collinearity (1e-6 of a variance) that one could not in float32.
-    Directions with less spread than that are then projected out.
+    A third shrinks the directions in which few rows or none vary, such as rare levels and repeated
+    columns, so that priors keep those few rows from steering the fit.
     """
     total = sample.sum()
     start = xp.diag(varies.astype(x.dtype))
-    # Columns scaled by their range are topped up to unit variance, and so never stretched.
-    top_up = start * xp.maximum(1 - sample.sum(xp.square(x)) / total, 0)[None]
-    top_up = xp.where(top_up > 1e-3, top_up, 0)
+    few = xp.clip(FEW_ROWS / total, 0.002, 0.05)
 
-    def covariance(rotation: Array) -> Array:
-        z = matmul(rotation, x)
-        scatter = sample.across(matmul(z * sample.counts[None], z.T))
-        return scatter / total + sandwich(rotation, top_up)
-
-    def decorrelate(step: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         rotation, _ = carry
-        spread = covariance(rotation)
-        whiten = inverse_cholesky(add_diagonal(spread, np.full(1, RIDGE, x.dtype)))
-        return matmul(xp.where(step < 2, whiten, (1 + RIDGE) * spread), rotation), rotation
+        z = matmul(rotation, x)
+        spread = sample.across(matmul(z * sample.weights, z.T)) / total
+        # Added variance keeps indicators from being stretched, even as a full one-hot set.
+        padded = spread + sandwich(rotation, start * two_valued[None])
+        ridge = xp.where(index < 2, RIDGE, few)[None]
+        whiten = inverse_cholesky(add_diagonal(xp.where(index < 2, padded, spread), ridge))
+        shrink = (1 + few) * matmul(gram(whiten), spread)
+        return matmul(xp.where(index < 2, whiten, shrink), rotation), rotation
 
-    rotation, triangular = xp.iterate(3, decorrelate, (start, start))
-    stretch = xp.where(varies, diagonal(triangular), 1)
-    return rotation, log_determinant(xp.diag(stretch))
+    rotation, triangular = xp.iterate(3, step, (start, start))
+    return rotation, xp.log(xp.where(varies, diagonal(triangular), 1)).sum()
 
 
 def choose_units(survey: Survey, origin: Array) -> tuple[Units, Table]:
@@ -110,9 +107,11 @@ def choose_units(survey: Survey, origin: Array) -> tuple[Units, Table]:
     fences = find_fences(survey, middle, gain)
     weights = gain * fences.weights(drawn)
     sample = drawn.with_rows(xp.where(weights > 0, drawn.values, 0), weights)
-    scaling, varies = _scaling(sample, extent, origin, middle)
+    scaling, varies, two_valued = _scaling(sample, extent, origin, middle)
     split = sample.n_inputs
     x, y = Scaling(*(a[:split] for a in scaling)), Scaling(*(a[split:] for a in scaling))
-    rotation, log_stretch = _rotation(sample, x.standardize(sample.x), varies[:split])
+    rotation, log_stretch = _rotation(
+        sample, x.standardize(sample.x), varies[:split], two_valued[:split]
+    )
     units = Units(Whitening(x, y, rotation), fences, gain, log_stretch + x.log_jacobian)
     return units, units.apply(drawn)

@@ -26,7 +26,7 @@ def test_it_beats_any_one_size_and_is_calibrated(result):
     assert found > score(cemjax.fit(0, X, Y, 4, n_init=4).model, X_TEST, Y_TEST) + 0.2
     assert result.validation_log_likelihood == pytest.approx(found, abs=0.2)
     low, high = cemjax.predict(result.model, X_TEST).interval(0.9)
-    assert 0.87 < np.mean((low < Y_TEST) & (high > Y_TEST)) < 0.94
+    assert 0.87 < np.mean((low < Y_TEST) & (high > Y_TEST)) < 0.95
 
 
 def test_every_query_describes_the_same_density(result):

@@ -121,7 +121,7 @@ def test_fit_works_under_jit_and_vmap(result):
 
     ys = np.stack([Y, np.where(np.arange(2000) == 7, np.nan, Y), Y])
     batch = fit(jnp.zeros(3, int), ys, jnp.array([0.5, 0.5, -1]))
-    expected = cemjax.fit(0, X, Y, 4, n_init=2)
+    expected = cemjax.fit(0, X, Y, 4, prior=Prior(slope=0.5), n_init=2)
     assert batch[0].objective == pytest.approx(float(expected.objective), abs=1e-3)
     assert list(batch.status) == [Status.CONVERGED, Status.INVALID_INPUT, Status.INVALID_INPUT]
 

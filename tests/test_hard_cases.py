@@ -140,7 +140,10 @@ def test_rare_levels_and_collinear_columns(base):
         model = fitter(widened(X, levels), Y)
         assert score(model, widened(X_TEST, levels % 2), Y_TEST) > base - 0.1
         for rare in (2, 3, 4):
-            assert score(model, widened(X_TEST, np.full(2000, rare)), Y_TEST) > base - 1
+            queries = widened(X_TEST, np.full(2000, rare))
+            errors = cemjax.predict(model, queries).mean() - np.sin(1.5 * X_TEST[:, 0])
+            assert np.sqrt(np.mean(errors**2)) < 0.4
+            assert score(model, queries, Y_TEST) > base - 1
 
 
 def test_many_irrelevant_columns(base):

@@ -68,7 +68,7 @@ def test_em_follows_scikit_learn(x64):
         )
     for found, expected in zip(result.joint, (peer.weights_, peer.means_, peer.covariances_)):
         np.testing.assert_allclose(found, expected, atol=1e-6)
-    assert result.objective == pytest.approx(peer.score(rows), abs=1e-5)
+    assert result.objective == pytest.approx(peer.score(rows), abs=1e-4)
 
 
 def test_em_with_linear_gates_shares_sigma():

@@ -55,9 +55,7 @@ def expert_curvature(experts: Experts, statistics: Statistics, penalty: Penalty)
     """Sum h xt xt' plus the slopes' ridge, which the trace of Omega bounds for vector y."""
     size = experts.coefficients.shape[-1]
     variance = jnp.square(invert_lower(experts.factor)).sum((1, 2))
-    ridge = penalty.slope_precisions(experts) + jnp.pad(
-        penalty.slope_spread / penalty.bearing, (1, 0)
-    )
+    ridge = jnp.append(penalty.intercept, penalty.slope + penalty.slope_spread / penalty.bearing)
     moments = symmetric(statistics.moments, size)
     return steadied(add_diagonal(moments, ridge[None] * variance[:, None]))
 
