@@ -71,9 +71,9 @@ def map_lanes(plan: Plan, at_once: int, function: Callable[..., T], *arguments: 
 
     if plan.mesh is not None:
         specs = PartitionSpec(ROWS), PartitionSpec()
-        return jax.shard_map(
-            local, mesh=plan.mesh, in_specs=specs, out_specs=specs[0], check_vma=False
-        )(own, shared)
+        return programs.split_over(plan.mesh, local, in_specs=specs, out_specs=specs[0])(
+            own, shared
+        )
     return local(own, shared)
 
 
@@ -192,6 +192,11 @@ def run(
     """Fit `n_lanes` lanes, `width` to a device at a time, building them by number with `load`."""
     at_once, n_devices = width if in_step() else 1, plan.mesh.size if plan.mesh else 1
     width *= n_devices
+    if plan.mesh is not None and plan.mesh.is_multi_process:
+        raise ValueError(
+            "mesh spans several processes, where only fit and fit_many run, on global arrays "
+            "built with jax.make_array_from_process_local_data."
+        )
 
     def run_some(first: int) -> Ending:
         numbers = np.arange(first, first + width)
