@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from cemjax import lanes
@@ -20,7 +21,7 @@ from cemjax.sizes import bucket
 from cemjax.stages import Request
 from cemjax.status import Status, warn_unless_converged
 from cemjax.strays import report_strays
-from cemjax.table import Table
+from cemjax.table import ROWS, Table
 from cemjax.trees import take, under_trace
 
 
@@ -169,6 +170,8 @@ def _fit_unread(
     if plan.mesh is not None and n_sets % plan.mesh.size:
         raise ValueError(f"{n_sets} sets do not divide among the {plan.mesh.size} devices of mesh.")
     table = pack_on_device(stacks)
+    if plan.mesh is not None:
+        table = jax.device_put(table, NamedSharding(plan.mesh, PartitionSpec(ROWS)))
     _, width, n_rows = table.values.shape
     request = request._replace(origin=np.zeros((1, width), table.values.dtype))
     every = Lanes(table, request, np.arange(n_sets, dtype=np.int32), np.full(1, n_rows, np.int32))

@@ -71,9 +71,9 @@ def map_lanes(plan: Plan, at_once: int, function: Callable[..., T], *arguments: 
 
     if plan.mesh is not None:
         specs = PartitionSpec(ROWS), PartitionSpec()
-        return programs.split_over(plan.mesh, local, in_specs=specs, out_specs=specs[0])(
-            own, shared
-        )
+        return jax.shard_map(
+            local, mesh=plan.mesh, in_specs=specs, out_specs=specs[0], check_vma=False
+        )(own, shared)
     return local(own, shared)
 
 
@@ -84,11 +84,6 @@ def _request(lane: Lanes) -> Request:
 
 def _begin(plan: Plan, lane: Lanes, index: Array) -> tuple[Problem, State]:
     return programs.begin(plan._replace(mesh=None), lane.table, _request(lane), index)
-
-
-def _finish(plan: Plan, problem: Problem, state: State) -> Ending:
-    result = stages.finish(plan, problem, state)
-    return Ending(result, problem.units.fences)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -107,9 +102,10 @@ def advance(
     return map_lanes(plan, at_once, one, lanes, problem, state, until[None])
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def finish(plan: Plan, at_once: int, problem: Problem, state: State) -> Ending:
-    return map_lanes(plan, at_once, partial(_finish, plan), problem, state)
+@partial(jax.jit, static_argnums=0)
+def finish(plan: Plan, problem: Problem, state: State) -> Ending:
+    # With no loop to keep apart, this needs no `shard_map`, on which jaxlib 0.11.2 crashes here.
+    return Ending(jax.vmap(partial(stages.finish, plan))(problem, state), problem.units.fences)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 3))
@@ -135,7 +131,7 @@ def _run_start(plan: Plan, at_once: int, lanes: Lanes, index: int) -> Ending:
     problem, state = begin(plan, at_once, lanes, np.int32(index))
     if at_once == 1:
         state = advance(plan, at_once, lanes, problem, state, np.int32(2**31 - 1))
-        return jax.device_get(finish(plan, at_once, problem, state))
+        return jax.device_get(finish(plan, problem, state))
 
     numbers, n_devices = np.arange(len(state.status)), plan.mesh.size if plan.mesh else 1
     endings, until = None, 0
@@ -147,7 +143,7 @@ def _run_start(plan: Plan, at_once: int, lanes: Lanes, index: int) -> Ending:
         narrower = -(-len(numbers) // (4 * n_devices)) * n_devices
         if running.any() and (running.sum() > narrower or len(numbers) <= FEWEST_IN_STEP):
             continue
-        found = jax.device_get(finish(plan, at_once, problem, state))
+        found = jax.device_get(finish(plan, problem, state))
         endings = endings or jax.tree.map(np.array, found)
         for whole, part in zip(jax.tree.leaves(endings), jax.tree.leaves(found)):
             whole[numbers] = part

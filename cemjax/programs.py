@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from cemjax import loop, stages
 from cemjax.components import Components
@@ -25,25 +25,16 @@ from cemjax.trees import take
 T = TypeVar("T")
 
 
-def split_over(mesh: Mesh, function: Callable[..., T], **specs: Any) -> Callable[..., T]:
-    """`jax.shard_map`, behind a barrier: jaxlib 0.11.2 can crash while dropping unused inputs."""
-    return jax.shard_map(
-        lambda *parts: function(*lax.optimization_barrier(parts)),
-        mesh=mesh,
-        check_vma=False,
-        **specs,
-    )
-
-
 def _over_rows(plan: Plan, function: Callable[..., T], table: Table, *shared: Any) -> T:
     """`function(table, *shared)`, with the rows split over the plan's mesh if it has one."""
     if plan.mesh is None:
         return function(table, *shared)
-    return split_over(
-        plan.mesh,
+    return jax.shard_map(
         lambda part, *shared: function(dataclasses.replace(part, axis=ROWS), *shared),
+        mesh=plan.mesh,
         in_specs=(PartitionSpec(None, ROWS), *[PartitionSpec()] * len(shared)),
         out_specs=PartitionSpec(),
+        check_vma=False,
     )(table, *shared)
 
 

@@ -58,6 +58,16 @@ def test_sets_split_over_a_mesh_give_the_same_fits():
         assert_same_path(found[i].history.objective, expected.history.objective)
 
 
+def test_sets_that_are_already_sharded_stay_on_their_devices():
+    mesh = jax.make_mesh((4,), ("sets",), devices=CPUS)
+    xs, ys = X[:4000].reshape(8, 500, 2), Y[:4000].reshape(8, 500)
+    sharded = jax.device_put((xs, ys), NamedSharding(mesh, PartitionSpec("sets")))
+    found = cemjax.fit_many(0, *sharded, 4, mesh=mesh)
+    expected = cemjax.fit(jax.random.fold_in(jax.random.key(0), 5), xs[5], ys[5], 4)
+    assert found.status.sharding.shard_shape((8,)) == (2,)
+    assert_same_path(found[5].history.objective, expected.history.objective)
+
+
 def test_two_processes_fit_their_rows_together():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
