@@ -36,14 +36,23 @@ def timed(run: Run) -> tuple[float, Any]:
     return time.perf_counter() - start, output
 
 
-def interleave(runs: Mapping[str, Run | None], repeats: int) -> dict[str, Timing]:
-    """A first call of each run, then `repeats` rounds of all, so that drift hits them alike."""
+def interleave(
+    runs: Mapping[str, Run | None], repeats: int, settle: float = 0
+) -> dict[str, Timing]:
+    """A first call of each run, then `repeats` rounds of all, so that drift hits them alike.
+
+    With `settle`, each run repeats untimed for that many seconds before it is timed, so that it
+    does not pay for BLAS threads that the run before it left spinning.
+    """
     timings = {name: Timing() for name in runs}
     present = [(run, timings[name]) for name, run in runs.items() if run is not None]
     for run, timing in present:
         timing.first, timing.output = timed(run)
     for _ in range(repeats):
         for run, timing in present:
+            settled = time.perf_counter() + settle
+            while settle and time.perf_counter() < settled:
+                timed(run)
             seconds, timing.output = timed(run)
             timing.warm.append(seconds)
     return timings

@@ -14,7 +14,8 @@ from cemjax.table import Table
 from cemjax.units import Units
 from cemjax.workers import on_cpu
 
-whiten = jax.jit(Units.apply)
+whiten = jax.jit(Units.apply, donate_argnums=1)
+"""In place, so that a fit holds one copy of the rows."""
 
 
 def largest_chunk(n_columns: int) -> int:

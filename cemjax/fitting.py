@@ -1,6 +1,7 @@
 """`fit` and `initialize`: one data set, in memory."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -193,23 +194,20 @@ def _fit_in_threads(
 
     def load(group: list[Data]) -> tuple[Table, Extent]:
         table = pack(group, request.origin, bucket(size), len(pieces))
-        return table, chunks.extent_of(table)
+        return jax.device_put(table), chunks.extent_of(table)
 
     tables, extents = map(list, zip(*in_parallel(load, groups)))
     extent = chunks.combine(extents)
     require_in_range(data, request.origin, extent)
-    problem, starts = pose(plan, chunks.survey_of(lambda: tables, extent), request, n_init)
+    survey = chunks.survey_of(lambda: map(jax.device_get, tables), extent)
+    problem, starts = pose(plan, survey, request, n_init)
     report_strays(pieces, request.origin, problem.units.fences)
-
-    def whiten_in_place(index: int) -> None:
-        tables[index] = jax.block_until_ready(chunks.whiten(problem.units, tables[index]))
-
-    in_parallel(whiten_in_place, range(len(tables)))
+    whitened = in_parallel(partial(chunks.whiten, problem.units), tables)
     filled = jax.device_put(np.int32(size))
 
     def sweep(state: State) -> Iterator[Statistics]:
-        for first in range(0, len(tables), 16 * workers):
-            some = tables[first : first + 16 * workers]
+        for first in range(0, len(whitened), 16 * workers):
+            some = whitened[first : first + 16 * workers]
             yield from in_parallel(lambda part: programs.measure(plan, state, part, filled), some)
 
     return best_of(run_on_host(plan, sweep, problem, state, tick) for state in starts)

@@ -194,21 +194,21 @@ def run(
             "built with jax.make_array_from_process_local_data."
         )
 
-    def run_some(first: int) -> Ending:
-        numbers = np.arange(first, first + width)
-        lanes = load(np.minimum(numbers, n_lanes - 1))
+    def run_some(numbers: np.ndarray) -> Ending:
+        lanes = load(np.resize(numbers, width))
         # A lane that only fills the call is given a bad tolerance, which ends it at once.
-        tol = np.where(numbers < n_lanes, lanes.request.tol, np.nan).astype(lanes.request.tol.dtype)
+        tol = np.resize(lanes.request.tol, width)
+        tol[len(numbers) :] = np.nan
         lanes = lanes._replace(request=lanes.request._replace(tol=tol))
         if plan.mesh is None:
             lanes = jax.device_put(lanes)
         ending = _best([_run_start(plan, at_once, lanes, k) for k in range(n_init)])
-        tick(min(width, n_lanes - first))
-        return ending
+        tick(len(numbers))
+        return take(ending, slice(len(numbers)))
 
-    firsts = range(0, n_lanes, width)
-    parts = in_parallel(run_some, firsts) if plan.mesh is None else list(map(run_some, firsts))
-    return take(join(parts), slice(n_lanes))
+    # Equal shares, so that no core is left idle at the end.
+    shares = np.array_split(np.arange(n_lanes), -(-n_lanes // width))
+    return join(in_parallel(run_some, shares) if plan.mesh is None else list(map(run_some, shares)))
 
 
 def join(parts: Sequence[T]) -> T:

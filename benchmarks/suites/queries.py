@@ -52,7 +52,9 @@ def run(settings: Settings) -> Iterator[Row]:
         cgmm = ConditionalGMMRegressor(size, max_iter=200, random_state=0).fit(*training)
 
     def compare(label: str, ours: Run, theirs: Run | None, least: float, per: Any = (1, 1)) -> Row:
-        timings = interleave({"cemjax": ours, "peer": theirs}, settings.choose(9, 1))
+        timings = interleave(
+            {"cemjax": ours, "peer": theirs}, settings.choose(9, 1), settings.choose(0.2, 0)
+        )
         times = [each.median(share / 1e3) for each, share in zip(timings.values(), per)]
         got, expected = (np.ravel(each.output) for each in timings.values())
         cells = {
