@@ -108,7 +108,9 @@ def test_an_emptied_component_warns(result):
     theta = result.model.parameters()
     theta.nu[0] += 1e3
     with pytest.warns(ConvergenceWarning, match="almost no rows"):
-        emptied = cemjax.fit(0, X, Y, 4, init=cemjax.Model.from_parameters(theta), prior=Prior.flat())
+        emptied = cemjax.fit(
+            0, X, Y, 4, init=cemjax.Model.from_parameters(theta), prior=Prior.flat()
+        )
     assert (emptied.status, emptied.converged) == (Status.EMPTY_COMPONENT, False)
     assert np.isfinite(emptied.log_likelihood)
 
