@@ -6,6 +6,7 @@ import os
 import uuid
 import zipfile
 import zlib
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +22,34 @@ from cemjax.whitening import Scaling, Whitening, split_shift
 
 FORMAT, VERSION = "cemjax", 1
 
-# Each array's axes, a letter to an axis. The trees' paths are the arrays' names in the file.
-_WHITENING: Any = Whitening(Scaling(*["x"] * 3), Scaling(*["y"] * 3), "xx")  # type: ignore[arg-type]
-_COMPONENTS: Any = Components(Experts("myt", "my", "myy"), Gates("mf"))  # type: ignore[arg-type]
-_MEMBERS = Member(jax.tree.map(lambda axes: "k" + axes, _COMPONENTS), "kxe")  # type: ignore[arg-type]
-_LAYOUTS: dict[str, Any] = {
-    "Model": Model(_COMPONENTS.experts, _COMPONENTS.gates, _WHITENING),
-    "Ensemble": Ensemble(_MEMBERS, "w", Pull("", ""), "yy", _WHITENING, Warp("xn", "xs")),  # type: ignore[arg-type]
+# For each array in a file: its name there, the attribute that it holds, and a letter for each axis.
+_WHITENING = {
+    "whitening.x.origin": ("whitening.x.origin", "x"),
+    "whitening.x.offset": ("whitening.x.offset", "x"),
+    "whitening.x.scale": ("whitening.x.scale", "x"),
+    "whitening.y.origin": ("whitening.y.origin", "y"),
+    "whitening.y.offset": ("whitening.y.offset", "y"),
+    "whitening.y.scale": ("whitening.y.scale", "y"),
+    "whitening.rotation": ("whitening.rotation", "xx"),
 }
-
-
-def _named_leaves(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+_COMPONENTS = {
+    "experts.coefficients": ("experts.coefficients", "myt"),
+    "experts.sharpness": ("experts.sharpness", "my"),
+    "experts.coupling": ("experts.coupling", "myy"),
+    "gates.coefficients": ("gates.coefficients", "mf"),
+}
+_MEMBER = "members.components."
+_ENSEMBLE = {
+    **{_MEMBER + name: (_MEMBER + path, "k" + axes) for name, (path, axes) in _COMPONENTS.items()},
+    "members.projection": ("members.projection", "kxe"),
+    "log_weights": ("log_weights", "w"),
+    "pull.agreement": ("pull.agreement", ""),
+    "pull.contraction": ("pull.contraction", ""),
+    "background": ("background", "yy"),
+    "warp.knots": ("warp.knots", "xn"),
+    "warp.slopes": ("warp.slopes", "xs"),
+}
+_ARRAYS = {"Model": _COMPONENTS | _WHITENING, "Ensemble": _ENSEMBLE | _WHITENING}
 
 
 def save(path: str | os.PathLike[str], model: Model | Ensemble) -> None:
@@ -52,13 +68,15 @@ def save(path: str | os.PathLike[str], model: Model | Ensemble) -> None:
         "flat": model.flat._asdict(),
         "names": model.names._asdict(),
     }
+    layout = _ARRAYS[type(model).__name__]
+    arrays = {name: attrgetter(attribute)(model) for name, (attribute, _) in layout.items()}
     target = Path(path).resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
             if target.exists():
                 draft.chmod(target.stat().st_mode)
-            np.savez(file, header=json.dumps(header), **_named_leaves(model))
+            np.savez(file, header=json.dumps(header), **arrays)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
@@ -91,8 +109,7 @@ def load(path: str | os.PathLike[str]) -> Model | Ensemble:
 
 
 def _assemble(header: dict[str, Any], archive: Any) -> Model | Ensemble:
-    layout = _LAYOUTS[header["kind"]]
-    axes = _named_leaves(layout)
+    axes = {name: letters for name, (_, letters) in _ARRAYS[header["kind"]].items()}
     arrays = {name: archive[name] for name in axes}
     if any(array.dtype not in (np.float32, np.float64) for array in arrays.values()):
         raise ValueError("its arrays are not floats")
@@ -103,7 +120,23 @@ def _assemble(header: dict[str, Any], archive: Any) -> Model | Ensemble:
     if sizes["t"] != sizes["x"] + 1 or sizes["f"] not in (1, sizes["t"], n_features(sizes["x"])):
         raise ValueError("its arrays disagree about the number of inputs")
 
-    model = jax.tree.unflatten(jax.tree.structure(layout), arrays.values())
+    def under(prefix: str) -> list[np.ndarray]:
+        return [array for name, array in arrays.items() if name.startswith(prefix)]
+
+    def components(prefix: str) -> Components:
+        return Components(Experts(*under(prefix + "experts.")), Gates(*under(prefix + "gates.")))
+
+    x, y = (Scaling(*under(f"whitening.{side}.")) for side in "xy")
+    whitening = Whitening(x, y, arrays["whitening.rotation"])
+    model: Model | Ensemble
+    if header["kind"] == "Model":
+        model = Model(*components(""), whitening)
+    else:
+        members = Member(components(_MEMBER), arrays["members.projection"])
+        model = Ensemble(
+            members, arrays["log_weights"], Pull(*under("pull.")), arrays["background"], whitening,
+            Warp(*under("warp.")),
+        )  # fmt: skip
     names = Names(**{side: given and tuple(given) for side, given in header["names"].items()})
     return dataclasses.replace(_placed(model), flat=Flat(**header["flat"]), names=names)
 
