@@ -1,20 +1,19 @@
 """Conditional density estimation in JAX by Conditional Expectation Maximization."""
 
-from cemjax.batch import fit_many
-from cemjax.conversion import Joint, Parameters
-from cemjax.ensemble.average import Ensemble
 from cemjax.ensemble.building import EnsembleResult, fit_ensemble
+from cemjax.ensemble.model import Ensemble
 from cemjax.equations import bound, expert_step, gate_step, responsibilities
-from cemjax.fitting import fit, initialize
-from cemjax.mixture import Mixture
-from cemjax.model import Model
-from cemjax.prediction import log_prob, predict
-from cemjax.priors import Prior
-from cemjax.result import FitResult, History
-from cemjax.selection import CrossValidation, bootstrap, cross_validate
-from cemjax.status import ConvergenceWarning, Status, StrayRowWarning
+from cemjax.fitting.many import fit_many
+from cemjax.fitting.result import FitResult, History
+from cemjax.fitting.selection import CrossValidation, bootstrap, cross_validate
+from cemjax.fitting.single import fit, initialize
+from cemjax.fitting.status import ConvergenceWarning, Status, StrayRowWarning
+from cemjax.fitting.stream import fit_stream
+from cemjax.model.model import Model
+from cemjax.model.parameters import Joint, Parameters
+from cemjax.prediction.mixture import Mixture, log_prob, predict
+from cemjax.preparation.priors import Prior
 from cemjax.storage import load, save
-from cemjax.stream import fit_stream
 
 __all__ = [
     "ConvergenceWarning",

@@ -5,7 +5,7 @@ Run it with `python -m cemjax.demo`.
 
 import numpy as np
 
-from cemjax.fitting import fit
+from cemjax.fitting.single import fit
 
 
 def four_clusters(n_rows: int = 4000, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:

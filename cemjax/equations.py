@@ -1,41 +1,94 @@
-"""The bound of Eq. 7.16 and the two steps that raise it, for study and for autodiff."""
+"""CEM in the symbols of Jebara's thesis, for study and for autodiff.
+
+Eq. 7.15 is a mixture of linear experts under gates, Nhat being a Gaussian of height 1:
+
+               sum_m  alpha Nhat(x; mu, Sigma)  N(y; nu + Gamma x, Omega)
+    p(y | x) = ----------------------------------------------------------
+                            sum_m  alpha Nhat(x; mu, Sigma)
+
+Let z be the log of one term above the line, h that term's share, and r one over the sum below it.
+With h and r from the old model, Eq. 7.16 is a lower bound on the rise in log-likelihood:
+
+    Q(new, old) = sum over rows of  sum_m h (z_new - z_old)  -  r sum_m alpha Nhat(x)  +  1
+
+An iteration raises Q in the experts, and then in the gates:
+
+    >>> import numpy as np, cemjax
+    >>> rng = np.random.default_rng(0)
+    >>> x = rng.uniform(-3, 3, 500)
+    >>> y = abs(x) + 0.1 * rng.normal(size=500)
+    >>> old = cemjax.initialize(0, x, y, 2)
+    >>> new = cemjax.expert_step(old, x, y)
+    >>> new = cemjax.gate_step(new, x, y, old=old)
+    >>> rise = (cemjax.log_prob(new, x, y) - cemjax.log_prob(old, x, y)).sum()
+    >>> bool(0 < cemjax.bound(new, old, x, y) <= rise)
+    True
+
+`fit` takes the same steps, which `model.experts` and `model.gates` define, in one compiled loop.
+"""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
+from jax.nn import logsumexp, softmax
 
-from cemjax.components import Gates, apply_each, features, with_intercept
-from cemjax.data import read, require_alike, require_valid
+from cemjax._backend import hardware, xp
+from cemjax._backend.linalg import matmul
+from cemjax.data.checks import read, require_alike, require_valid
+from cemjax.data.packing import pack
+from cemjax.data.rows import Rows
+from cemjax.fitting.options import read_prior
+from cemjax.fitting.statistics import block_statistics, sum_blocks
+from cemjax.methods.base import Evaluation
 from cemjax.methods.cem import GateStep
-from cemjax.methods.steps import maximize_experts, score
-from cemjax.model import Model
-from cemjax.options import read_prior
-from cemjax.packing import pack, pack_on_device
-from cemjax.pilot import fit_line
-from cemjax.prediction import predict
-from cemjax.priors import Penalty, Prior, settle
-from cemjax.statistics import Statistics, Terms, evaluator, gather, sum_blocks
-from cemjax.table import Table
-from cemjax.trees import is_traced
+from cemjax.model.components import Components, Terms
+from cemjax.model.model import Model
+from cemjax.prediction.mixture import predict
+from cemjax.preparation.priors import Prior, resolve_prior
+from cemjax.preparation.regression import fit_line
 
 MAX_HALVINGS = 40
 
 
+def _log_factors(model: Model, rows: Rows) -> tuple[Array, Array]:
+    """(M, B) values of log(alpha Nhat(x; mu, Sigma)) and of log N(y; nu + Gamma x, Omega)."""
+    whitening, x, y = model.whitening, *_whitened(model, rows)
+    # Gates that are fitted leave out any factor that they all share, since it cancels in Eq. 7.15.
+    unread = matmul(whitening.unread_by_gates, whitening.x.standardize(rows.x))
+    shared = model.gates.shared_term(x.for_gates) - jnp.square(unread).sum(0, keepdims=True) / 2
+    log_N = model.experts.log_densities(model.experts.residuals(x.experts, y))
+    return model.gates.logits(x.for_gates) + shared, log_N + whitening.y.log_jacobian
+
+
+def _expectations(new: Model, old: Model, rows: Rows) -> tuple[Array, Array, Array]:
+    """(M, B) values of h, of r alpha Nhat(x) under `new`, and of z_new - z_old."""
+    log_alpha_Nhat_old, log_N_old = _log_factors(old, _recentred(rows, new, old))
+    log_alpha_Nhat, log_N = _log_factors(new, rows)
+    z_old, z_new = log_alpha_Nhat_old + log_N_old, log_alpha_Nhat + log_N
+    h, log_r = softmax(z_old, axis=0), -logsumexp(log_alpha_Nhat_old, axis=0, keepdims=True)
+    return h, jnp.exp(jnp.where(rows.weights > 0, log_r + log_alpha_Nhat, 0)), z_new - z_old
+
+
 def bound(new: Model, old: Model, x: Any, y: Any, weights: Any = None) -> Array:
-    """Q(new, old) of Eq. 7.16, summed over rows: a lower bound on the rise in log-likelihood.
+    """Q(new, old) of Eq. 7.16, summed over rows.
 
-        Q = sum over rows of  sum_m h [log alpha Nhat(x) + log N(y; nu + Gamma x, Omega) - z]
-                              - r sum_m alpha Nhat(x) + 1
-
-    Under `old`, h is p(m | x, y), z is the sum of the two logs, and 1 / r is the sum of the gates.
-    Q is zero at `new = old`, where its gradient is that of the log-likelihood.
+    It is at most the rise in log-likelihood. At `new = old` it is zero, and has the same gradient.
     """
-    return _bound(new, old, _table(old, x, y, weights, new))
+    return _bound(new, old, _read(new, old, x, y, weights))
+
+
+@jax.jit
+def _bound(new: Model, old: Model, rows: Rows) -> Array:
+    def Q(block: Rows) -> Array:
+        h, r_alpha_Nhat, rise_in_z = _expectations(new, old, block)
+        return block.sum((h * rise_in_z).sum(0) - r_alpha_Nhat.sum(0) + 1)
+
+    return _sum(Q, new, rows)
 
 
 def responsibilities(model: Model, x: Any, y: Any = None) -> Array:
@@ -55,9 +108,10 @@ def expert_step(
 ) -> Model:
     """`model` with the experts that maximise Q(., old); under a prior, with one step up their sum.
 
-    `old` defaults to `model`. The prior is in the whitened units of `model`.
+    (nu, Gamma) is least squares weighted by h, and Omega the covariance of its residuals. `old`
+    defaults to `model`. The prior is in the whitened units of `model`.
     """
-    return _step(_expert_step, model, old, x, y, weights, prior)
+    return _step(_raise_experts, model, old, _read(model, old, x, y, weights), prior)
 
 
 def gate_step(
@@ -73,131 +127,82 @@ def gate_step(
 
     `old` defaults to `model`. The prior is in the whitened units of `model`.
     """
-    return _step(_gate_step, model, old, x, y, weights, prior)
+    return _step(_raise_gates, model, old, _read(model, old, x, y, weights), prior)
 
 
-def _log_terms(model: Model, table: Table) -> tuple[Array, Array]:
-    """(M, N) values of log(alpha Nhat(x)) and of log N(y; nu + Gamma x, Omega)."""
-    rows = with_intercept(model.whitening.rows(table.values))
-    bells = Gates.from_quadratic(model.components.quadratic)
-    residuals = apply_each(model.experts.residual_map, rows)
-    log_peak = model.experts.log_peak + model.whitening.y.log_jacobian
-    return (
-        bells.logits(features(rows[: 1 + model.n_inputs])),
-        log_peak[:, None] - 0.5 * jnp.square(residuals).sum(0),
+SumTerms = Callable[[Callable[[Terms], Any]], Any]
+
+
+def _raise_experts(evaluation: Evaluation, _: SumTerms) -> Components:
+    return evaluation.maximize_experts()
+
+
+def _raise_gates(evaluation: Evaluation, sum_terms: SumTerms) -> Components:
+    def falls(step: GateStep) -> Array:
+        overshoot = sum_terms(lambda terms: step.overshoot(terms.x.for_gates, terms.g))
+        return step.falls(overshoot, evaluation.prior.gates)
+
+    def halve(carry: tuple[GateStep, Array, int]) -> tuple[GateStep, Array, int]:
+        step, fell, n_halvings = carry
+        return step.scaled(fell), falls(step.scaled(fell)), n_halvings + 1
+
+    newton = GateStep.newton(evaluation)
+    step, fell, _ = lax.while_loop(
+        lambda carry: carry[1].any() & (carry[2] < MAX_HALVINGS), halve, (newton, falls(newton), 0)
     )
+    return step.scaled(fell, 0).apply(evaluation.trial)
 
 
-@jax.jit
-def _bound(new: Model, old: Model, table: Table) -> Array:
-    def of_block(block: Table) -> Array:
-        log_gate, log_expert = _log_terms(new, _recentred(block, old, new))
-        old_gate, old_expert = _log_terms(old, block)
-        z = old_gate + old_expert
-        h = jax.nn.softmax(z, axis=0)
-        log_r = -jax.nn.logsumexp(old_gate, axis=0, keepdims=True)
-        Q = (h * (log_gate + log_expert - z)).sum(0) - jnp.exp(log_r + log_gate).sum(0) + 1
-        return block.sum(jnp.where(block.counts > 0, Q, 0))
-
-    return sum_blocks(of_block, _masked(table), new.n_components)
+def _step(raise_part: Any, model: Model, old: Model | None, rows: Rows, prior: Prior) -> Model:
+    experts, gates = _stepped(raise_part, model, old, rows, read_prior(prior, rows.y.dtype))
+    return dataclasses.replace(model, experts=experts, gates=gates)
 
 
-def _origin(model: Model) -> Array:
-    return jnp.concatenate([model.whitening.x.origin, model.whitening.y.origin])
+@partial(jax.jit, static_argnums=0)
+def _stepped(raise_part: Any, model: Model, old: Any, rows: Rows, asked: Prior) -> Components:
+    """A pass of `model` under the expectations of `old`, and then `raise_part`."""
+    components = model.components
+
+    def terms_of(block: Rows) -> Terms:
+        terms = components.evaluate(*_whitened(model, block), block.counts)
+        if old is None:
+            return terms
+        h, g, _ = _expectations(model, old, block)
+        return terms._replace(g=block.weights * g, h=block.weights * h)
+
+    def sum_terms(function: Callable[[Terms], Any]) -> Any:
+        return _sum(lambda block: function(terms_of(block)), model, rows)
+
+    statistics = sum_terms(lambda t: block_statistics(components, t, t.weights[None], True, True))
+    sample = Rows(*_whitened(model, rows), rows.weights).masked()
+    prior = resolve_prior(asked, sample, fit_line(sample), jnp.ones(model.n_components, bool))
+    _, gradient = components.score(statistics, prior)
+    return raise_part(Evaluation(components, statistics, gradient, None, prior, None), sum_terms)
 
 
-def _table(model: Model, x: Any, y: Any, weights: Any, other: Model | None = None) -> Table:
+def _read(model: Model, other: Model | None, x: Any, y: Any, weights: Any) -> Rows:
     """The rows, centred for `model`."""
-    data = read(x, y, weights)
-    for each in filter(None, (model, other)):
-        require_alike("the data", data, each.n_inputs, each.n_outputs, each.names)
-        if each.n_components != model.n_components:
-            raise ValueError("The two models must have the same number of components.")
-    x_origin, y_origin = model.whitening.x.origin, model.whitening.y.origin
-    if not data.on_device:
+    data, other = read(x, y, weights), other or model
+    require_alike("the data", data, model)
+    require_alike("the data", data, other)
+    if other.n_components != model.n_components:
+        raise ValueError("The two models must have the same number of components.")
+    if not data.stays_on_device:
         require_valid(data)
-        if not is_traced(x_origin):
-            return pack([data], np.concatenate([x_origin, y_origin]), data.n_rows, 1)
-    table, origin = pack_on_device([data]), _origin(model)[:, None]
-    return table.with_rows(
-        table.values.astype(origin.dtype) - origin, table.weights.astype(origin.dtype)
-    )
+    origin = xp.concatenate([model.whitening.x.origin, model.whitening.y.origin])
+    return pack([data], origin, data.n_rows)
 
 
-def _masked(table: Table) -> Table:
-    return table.with_rows(jnp.where(table.weights > 0, table.values, 0), table.weights)
+def _sum(function: Callable[[Rows], Any], model: Model, rows: Rows) -> Any:
+    size = hardware.current().block_rows(model.architecture.floats_per_row)
+    return sum_blocks(function, rows, size)
 
 
-def _recentred(table: Table, source: Model, target: Model) -> Table:
-    shift = _origin(source) - _origin(target)
-    return table.with_rows(table.values + shift[:, None], table.weights)
+def _whitened(model: Model, rows: Rows) -> tuple[Any, Array]:
+    return model.whitening.inputs(rows.x), model.whitening.y.standardize(rows.y)
 
 
-def _whitened(table: Table, model: Model) -> Table:
-    return _masked(table.with_rows(model.whitening.rows(table.values), table.weights))
-
-
-def _step(
-    step: Any, model: Model, old: Model | None, x: Any, y: Any, weights: Any, prior: Prior
-) -> Model:
-    table = _table(model, x, y, weights, old)
-    stepped = step(model, old, table, read_prior(prior, table.values.dtype))
-    return dataclasses.replace(stepped, names=model.names)
-
-
-def _terms(model: Model, old: Model | None, block: Table) -> Terms:
-    """`model` on a centred block, with h and r, and so g = r alpha Nhat, taken from `old`."""
-    terms = evaluator(model.components)(_whitened(block, model))
-    if old is None:
-        return terms
-    old_gate, old_expert = _log_terms(old, _recentred(block, model, old))
-    log_gate, _ = _log_terms(model, block)
-    g = jnp.exp(log_gate - jax.nn.logsumexp(old_gate, axis=0, keepdims=True))
-    h = jax.nn.softmax(old_gate + old_expert, axis=0)
-    return terms._replace(g=jnp.where(block.weights > 0, block.weights * g, 0), h=block.weights * h)
-
-
-def _pass(
-    model: Model, old: Model | None, table: Table, prior: Array
-) -> tuple[Statistics, Penalty]:
-    rows = _whitened(table, model)
-    penalty = settle(prior, rows, fit_line(rows), jnp.ones(model.n_components, bool))
-    return gather(partial(_terms, model, old), model.components, _masked(table)), penalty
-
-
-@jax.jit
-def _expert_step(model: Model, old: Model | None, table: Table, prior: Array) -> Model:
-    statistics, penalty = _pass(model, old, table, prior)
-    _, gradient = score(model.components, statistics, penalty)
-    experts = maximize_experts(model.experts, statistics, gradient.experts, penalty)
-    return dataclasses.replace(model, experts=experts)
-
-
-@jax.jit
-def _gate_step(model: Model, old: Model | None, table: Table, prior: Array) -> Model:
-    statistics, penalty = _pass(model, old, table, prior)
-    _, gradient = score(model.components, statistics, penalty)
-
-    def try_step(carry: tuple[GateStep, Array, Array]) -> tuple[GateStep, Array, Array]:
-        step, falls, n_tries = carry
-        step = step.halved(falls & (n_tries > 0))
-
-        def overshoot(block: Table) -> Array:
-            terms = _terms(model, old, block)
-            return step.overshoot(terms.g, terms.features)
-
-        total = sum_blocks(overshoot, _masked(table), model.n_components)
-        return step, ~(step.gains(total, penalty, model.n_inputs) >= 0), n_tries + 1
-
-    step, falls, _ = lax.while_loop(
-        lambda carry: carry[1].any() & (carry[2] < MAX_HALVINGS),
-        try_step,
-        (
-            GateStep.newton(model.components, statistics, gradient.gates, penalty),
-            penalty.active,
-            jnp.int32(0),
-        ),
-    )
-    moved = step.apply(model.components).gates.coefficients
-    gates = Gates(jnp.where(falls[:, None], model.gates.coefficients, moved))
-    return dataclasses.replace(model, gates=gates)
+def _recentred(rows: Rows, source: Model, target: Model) -> Rows:
+    x_shift = source.whitening.x.origin - target.whitening.x.origin
+    y_shift = source.whitening.y.origin - target.whitening.y.origin
+    return rows.replace(x=rows.x + x_shift[:, None], y=rows.y + y_shift[:, None])

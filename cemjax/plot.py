@@ -4,17 +4,17 @@ The pictures along an input vary that column over its range in `x`, and hold eve
 its median. Columns are chosen by position or by name.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jax.typing import ArrayLike
 
-from cemjax.mixture import Mixture
-from cemjax.model import Predictor
-from cemjax.prediction import predict
-from cemjax.queries.reading import find_column, read_x, read_y
-from cemjax.whitening import Scaling
+from cemjax.data.queries import read_centred, read_x
+from cemjax.model.columns import find_column, labels
+from cemjax.model.model import Predictor
+from cemjax.model.whitening import Scaling
+from cemjax.prediction.mixture import Mixture, predict
 
 try:
     from matplotlib import pyplot as plt
@@ -152,9 +152,9 @@ def calibration(model: Predictor, x: ArrayLike, y: ArrayLike, *, ax: Axes | None
     ax.fill_between(levels, levels - slack, levels + slack, color="0.88", linewidth=0)
     ax.plot([0, 1], [0, 1], color="0.4", linestyle="--", linewidth=1)
     lines = {}
-    for i, column in enumerate(ranks.T):
+    for label, column in zip(labels("y", p.n_outputs, p.names), ranks.T):
         shares = np.searchsorted(column, levels, side="right") / len(column)
-        lines[_name("y", i, p.n_outputs, p.names)] = ax.plot(levels, shares)[0]
+        lines[label] = ax.plot(levels, shares)[0]
     _label(ax, "predicted quantile", "share of y below it")
     _legend(ax, lines)
     ax.set(xlim=(0, 1), ylim=(0, 1))
@@ -179,7 +179,7 @@ def _sweep(model: Predictor, x: ArrayLike, input: int | str) -> _Sweep:
     queries = np.tile(np.median(rows, axis=0), (1, len(grid), 1))
     queries[..., column] = grid
     mixture = predict(model, queries[..., 0] if model.flat.x else queries)
-    return _Sweep(_name("x", column, rows.shape[1], model.names.x), rows[:, column], grid, mixture)
+    return _Sweep(labels("x", rows.shape[1], model.names.x)[column], rows[:, column], grid, mixture)
 
 
 def _axes_with_data(
@@ -187,14 +187,17 @@ def _axes_with_data(
 ) -> Axes:
     width = sweep.mixture.n_outputs
     column = find_column("output", output, width, model.names.y)
-    values = None if y is None else _uncentre(read_y(model, y), model.whitening.y)[:, column]
+    scaling, values = model.whitening.y, None
+    if y is not None:
+        centred = read_centred("y", y, scaling.origin, model.flat.y, model.names.y)
+        values = _uncentre(centred, scaling)[:, column]
     if values is not None and len(values) != len(sweep.data):
         raise ValueError(f"x has {len(sweep.data)} rows, but y has {len(values)}.")
     ax = ax or _new_axes()
     if values is not None:
         shown = np.linspace(0, len(values) - 1, min(len(values), _MOST_POINTS)).astype(int)
         ax.scatter(sweep.data[shown], values[shown], s=4, color="0.1", alpha=0.4, linewidths=0)
-    _label(ax, sweep.label, _name("y", column, width, model.names.y))
+    _label(ax, sweep.label, labels("y", width, model.names.y)[column])
     return ax
 
 
@@ -220,12 +223,6 @@ def _visible(weights: np.ndarray) -> np.ndarray:
 
 def _new_axes() -> Axes:
     return plt.subplots(layout="constrained")[1]
-
-
-def _name(symbol: str, column: int, width: int, names: Sequence[str] | None) -> str:
-    if names:
-        return names[column]
-    return symbol if width == 1 else f"{symbol}[{column}]"
 
 
 def _label(ax: Axes, x: str, y: str) -> None:

@@ -15,22 +15,20 @@ except ImportError as error:
         'cemjax.sklearn needs scikit-learn. In a clone of cemjax, run: pip install ".[sklearn]"'
     ) from error
 
-from cemjax.arrays import column_names, to_floats
-from cemjax.components import GateKind
-from cemjax.data import distinct_rows, read_on_host
+from cemjax.data.arrays import column_names, to_floats
+from cemjax.data.checks import distinct_rows, read_on_host
 from cemjax.ensemble.building import fit_ensemble
-from cemjax.ensemble.workshop import N_PASSES
-from cemjax.fitting import fit_data
-from cemjax.mixture import Mixture
-from cemjax.model import Names
-from cemjax.options import MAX_ITER, TOL
-from cemjax.prediction import predict
-from cemjax.priors import Prior
+from cemjax.ensemble.fitter import N_PASSES
+from cemjax.fitting.options import MAX_ITER, TOL, Options
+from cemjax.fitting.single import fit_data
+from cemjax.model.columns import Names
+from cemjax.model.gates import GateKind
+from cemjax.prediction.mixture import Mixture, predict
+from cemjax.preparation.priors import Prior
 
 __all__ = ["CEMRegressor", "log_likelihood_scorer"]
 
 _FLOATS = [np.float64, np.float32]
-_FIT_OPTIONS = "n_components", "gate", "method", "prior", "n_init", "max_iter", "tol"
 
 
 class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -87,10 +85,9 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             self.result_ = fit_ensemble(seed, X, y, weights=sample_weight, effort=self.effort)
             self.n_iter_ = N_PASSES
         else:
-            options = {name: getattr(self, name) for name in _FIT_OPTIONS}
-            self.result_ = fit_data(
-                seed, distinct_rows(read_on_host(X, y, sample_weight)), **options
-            )
+            options = {k: v for k, v in vars(self).items() if k in Options.__annotations__}
+            data = distinct_rows(read_on_host(X, y, sample_weight))
+            self.result_ = fit_data(seed, data, self.n_components, **options)
             self.n_iter_ = int(self.result_.n_iter)
         inputs = tuple(getattr(self, "feature_names_in_", ())) or None
         self.model_ = dataclasses.replace(self.result_.model, names=Names(inputs, outputs))

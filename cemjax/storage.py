@@ -13,43 +13,48 @@ from typing import Any
 import jax
 import numpy as np
 
-from cemjax.components import Components, Experts, Gates, n_features
-from cemjax.ensemble.average import Ensemble, Member, Pull
+from cemjax._backend.trees import cast
+from cemjax.ensemble.model import Ensemble, Member, Shrinkage
 from cemjax.ensemble.warp import Warp
-from cemjax.model import Flat, Model, Names, check_shapes
-from cemjax.trees import cast
-from cemjax.whitening import Scaling, Whitening, split_shift
+from cemjax.model.columns import Flat, Names
+from cemjax.model.components import Components
+from cemjax.model.experts import Experts
+from cemjax.model.gates import GATES
+from cemjax.model.model import Model, check_shapes
+from cemjax.model.whitening import Scaling, Whitening, split_shift
 
 FORMAT, VERSION = "cemjax", 1
 
-# For each array in a file: its name there, the attribute that it holds, and a letter for each axis.
+# The arrays of a file, by name, with a letter for each axis.
 _WHITENING = {
-    "whitening.x.origin": ("whitening.x.origin", "x"),
-    "whitening.x.offset": ("whitening.x.offset", "x"),
-    "whitening.x.scale": ("whitening.x.scale", "x"),
-    "whitening.y.origin": ("whitening.y.origin", "y"),
-    "whitening.y.offset": ("whitening.y.offset", "y"),
-    "whitening.y.scale": ("whitening.y.scale", "y"),
-    "whitening.rotation": ("whitening.rotation", "xx"),
+    **{f"whitening.{side}.{part}": side for side in "xy" for part in ("origin", "offset", "scale")},
+    "whitening.rotation": "xx",
 }
 _COMPONENTS = {
-    "experts.coefficients": ("experts.coefficients", "myt"),
-    "experts.sharpness": ("experts.sharpness", "my"),
-    "experts.coupling": ("experts.coupling", "myy"),
-    "gates.coefficients": ("gates.coefficients", "mf"),
+    "experts.coefficients": "myt",
+    "experts.sharpness": "my",
+    "experts.coupling": "myy",
+    "gates.coefficients": "mf",
 }
-_MEMBER = "members.components."
 _ENSEMBLE = {
-    **{_MEMBER + name: (_MEMBER + path, "k" + axes) for name, (path, axes) in _COMPONENTS.items()},
-    "members.projection": ("members.projection", "kxe"),
-    "log_weights": ("log_weights", "w"),
-    "pull.agreement": ("pull.agreement", ""),
-    "pull.contraction": ("pull.contraction", ""),
-    "background": ("background", "yy"),
-    "warp.knots": ("warp.knots", "xn"),
-    "warp.slopes": ("warp.slopes", "xs"),
+    **{f"members.components.{name}": "k" + axes for name, axes in _COMPONENTS.items()},
+    "members.projection": "kxe",
+    "log_weights": "w",
+    "pull.agreement": "",
+    "pull.contraction": "",
+    "background": "yy",
+    "warp.knots": "xn",
+    "warp.slopes": "xs",
 }
 _ARRAYS = {"Model": _COMPONENTS | _WHITENING, "Ensemble": _ENSEMBLE | _WHITENING}
+
+_ATTRIBUTES = {
+    "rotation": "decorrelation",
+    "sharpness": "log_diagonal",
+    "coupling": "lower",
+    "pull": "shrinkage",
+}
+"""Where the code's word differs from the file's. Renaming a field changes only this."""
 
 
 def save(path: str | os.PathLike[str], model: Model | Ensemble) -> None:
@@ -68,8 +73,10 @@ def save(path: str | os.PathLike[str], model: Model | Ensemble) -> None:
         "flat": model.flat._asdict(),
         "names": model.names._asdict(),
     }
-    layout = _ARRAYS[type(model).__name__]
-    arrays = {name: attrgetter(attribute)(model) for name, (attribute, _) in layout.items()}
+    arrays = {
+        name: attrgetter(".".join(_ATTRIBUTES.get(word, word) for word in name.split(".")))(model)
+        for name in _ARRAYS[type(model).__name__]
+    }
     target = Path(path).resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -109,7 +116,7 @@ def load(path: str | os.PathLike[str]) -> Model | Ensemble:
 
 
 def _assemble(header: dict[str, Any], archive: Any) -> Model | Ensemble:
-    axes = {name: letters for name, (_, letters) in _ARRAYS[header["kind"]].items()}
+    axes = _ARRAYS[header["kind"]]
     arrays = {name: archive[name] for name in axes}
     if any(array.dtype not in (np.float32, np.float64) for array in arrays.values()):
         raise ValueError("its arrays are not floats")
@@ -117,14 +124,16 @@ def _assemble(header: dict[str, Any], archive: Any) -> Model | Ensemble:
     sizes = check_shapes(
         {name: array[first] for name, array in arrays.items()}, list(axes.values())
     )
-    if sizes["t"] != sizes["x"] + 1 or sizes["f"] not in (1, sizes["t"], n_features(sizes["x"])):
+    kinds = [kind for kind in GATES.values() if len(kind.terms(sizes["x"])[0]) == sizes["f"]]
+    if sizes["t"] != sizes["x"] + 1 or not kinds:
         raise ValueError("its arrays disagree about the number of inputs")
 
     def under(prefix: str) -> list[np.ndarray]:
         return [array for name, array in arrays.items() if name.startswith(prefix)]
 
     def components(prefix: str) -> Components:
-        return Components(Experts(*under(prefix + "experts.")), Gates(*under(prefix + "gates.")))
+        gates = kinds[0](arrays[prefix + "gates.coefficients"], sizes["x"])
+        return Components(Experts(*under(prefix + "experts.")), gates)
 
     x, y = (Scaling(*under(f"whitening.{side}.")) for side in "xy")
     whitening = Whitening(x, y, arrays["whitening.rotation"])
@@ -132,19 +141,18 @@ def _assemble(header: dict[str, Any], archive: Any) -> Model | Ensemble:
     if header["kind"] == "Model":
         model = Model(*components(""), whitening)
     else:
-        members = Member(components(_MEMBER), arrays["members.projection"])
-        model = Ensemble(
-            members, arrays["log_weights"], Pull(*under("pull.")), arrays["background"], whitening,
-            Warp(*under("warp.")),
-        )  # fmt: skip
+        members = Member(components("members.components."), arrays["members.projection"])
+        shrinkage, warp = Shrinkage(*under("pull.")), Warp(*under("warp."))
+        weights, background = arrays["log_weights"], arrays["background"]
+        model = Ensemble(members, weights, shrinkage, background, whitening, warp)
     names = Names(**{side: given and tuple(given) for side, given in header["names"].items()})
     return dataclasses.replace(_placed(model), flat=Flat(**header["flat"]), names=names)
 
 
 def _placed(model: Any) -> Any:
     """On the device. With x64 off that means float32, so float64 shifts are split anew."""
-    dtype = jax.dtypes.canonicalize_dtype(model.whitening.rotation.dtype)
-    if dtype != model.whitening.rotation.dtype:
+    dtype = jax.dtypes.canonicalize_dtype(model.whitening.decorrelation.dtype)
+    if dtype != model.whitening.decorrelation.dtype:
         x, y = (split_shift(side.origin + side.offset, side.scale) for side in model.whitening[:2])
         model = dataclasses.replace(model, whitening=model.whitening._replace(x=x, y=y))
     return jax.device_put(cast(model, dtype))

@@ -73,3 +73,11 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def crossing_lines():
+    """Two regressions through one point. The best total log-likelihood is -1392.79."""
+    rng = np.random.default_rng(0)
+    x = 50 * rng.normal(size=250)
+    rising, falling = 3 * x + 10 + 30 * rng.normal(size=250), 25 - 3 * x + 50 * rng.normal(size=250)
+    return x, np.where(np.arange(250) < 125, rising, falling)

@@ -6,7 +6,8 @@ import pytest
 from samples import compilations, score, unconverged, wave
 
 import cemjax
-from cemjax import ConvergenceWarning, Prior, Status, lanes
+from cemjax import ConvergenceWarning, Prior, Status
+from cemjax._backend import hardware
 
 KEY = jax.random.key(3)
 XS, YS = map(np.stack, zip(*(wave(500, seed) for seed in range(8))))
@@ -91,29 +92,18 @@ def test_units_and_strays_are_handled_for_each_set(batch):
     np.testing.assert_allclose(found.log_likelihood, expected, atol=0.05)
 
 
-def test_lanes_in_step_are_repacked_as_they_finish(batch, monkeypatch):
+def test_fits_in_step_match_fits_in_turn(batch):
     """The schedule for accelerators, run on whatever device there is."""
-    widths, advance = [], lanes.advance
-
-    def recording(plan, at_once, some, *rest):
-        widths.append(len(some.fold))
-        return advance(plan, at_once, some, *rest)
-
-    monkeypatch.setattr(lanes, "in_step", lambda: True)
-    monkeypatch.setattr(lanes, "advance", recording)
-    monkeypatch.setattr(lanes, "FEWEST_IN_STEP", 2)
-    monkeypatch.setattr(lanes, "PASSES_PER_ROUND", 1)
-    found = cemjax.fit_many(KEY, XS, YS, 4)
-    assert sorted(set(widths)) == [2, 8]
+    with hardware.forced(hardware.ACCELERATOR):
+        found = cemjax.fit_many(KEY, XS, YS, 4, batch_size=5)
     for i in range(8):
         assert_same_fit(found[i], batch[i])
 
 
-def test_many_wide_fits_do_not_hang(monkeypatch):
+def test_many_wide_fits_do_not_hang():
     """Batched LAPACK calls of this size deadlock jaxlib 0.10.2."""
-    monkeypatch.setattr(lanes, "in_step", lambda: True)
     x = np.random.default_rng(0).normal(size=(256, 60, 16)).astype(np.float32)
-    with unconverged():
+    with unconverged(), hardware.forced(hardware.ACCELERATOR):
         found = jax.jit(lambda x: cemjax.fit_many(0, x, abs(x[..., 0]), 2, max_iter=3))(x)
     assert (found.history.objective[:, -1] > found.history.objective[:, 0]).all()
 

@@ -7,15 +7,13 @@ from samples import log_terms, random_parameters, scipy_log_prob, wave
 from scipy import special
 
 import cemjax
-from cemjax import Model, Prior, xp
-from cemjax.components import Components
-from cemjax.data import read
-from cemjax.methods.steps import score
+from cemjax import Model, Prior
+from cemjax.data.rows import Rows
+from cemjax.fitting.options import read_prior
+from cemjax.fitting.statistics import block_statistics
 from cemjax.methods.thesis import log_width
-from cemjax.packing import pack
-from cemjax.pilot import fit_line
-from cemjax.priors import encode, settle
-from cemjax.statistics import evaluator, gather
+from cemjax.preparation.priors import resolve_prior
+from cemjax.preparation.regression import fit_line
 
 pytestmark = pytest.mark.usefixtures("x64")
 X, Y = 1.5 * np.random.default_rng(0).normal(size=(2, 200, 2))
@@ -39,16 +37,23 @@ def likelihood_gradient(theta):
     return jax.grad(lambda t: WEIGHTS @ cemjax.log_prob(Model.from_parameters(t), X, Y))(theta)
 
 
+def gradient_of_the_pass(model, x, y, weights):
+    """The gradient in the gates and experts that a fit would step along."""
+    units, components = model.whitening, model.components
+    x, y = (a.T - side.origin[:, None] for a, side in ((x, units.x), (y, units.y)))
+    rows = Rows(units.inputs(x), units.y.standardize(y), jax.numpy.asarray(weights)[None])
+    terms = components.evaluate(rows.x, rows.y, rows.counts)
+    statistics = block_statistics(components, terms, rows.weights, False, False)
+    flat, active = read_prior(Prior.flat(), y.dtype), np.ones(model.n_components, bool)
+    return components.score(statistics, resolve_prior(flat, rows, fit_line(rows), active))[1]
+
+
 @jax.jit
 def analytic_gradient(theta):
     """The pass's gradient, pulled back to the six parameters."""
     model, pull_back = jax.vjp(Model.from_parameters, theta)
-    table = pack([read(X, Y, WEIGHTS)], np.zeros(4), len(X), 1)
-    table = table.with_rows(model.whitening.rows(table.values), xp.asarray(table.weights))
-    statistics = gather(evaluator(model.components), model.components, table)
-    penalty = settle(encode(Prior.flat()), table, fit_line(table), np.ones(3, bool))
-    gradient: Components = score(model.components, statistics, penalty)[1]
-    return pull_back(Model(*gradient, jax.tree.map(xp.zeros_like, model.whitening)))[0]
+    gradient = gradient_of_the_pass(model, X, Y, WEIGHTS)
+    return pull_back(Model(*gradient, jax.tree.map(jax.numpy.zeros_like, model.whitening)))[0]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

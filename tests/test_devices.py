@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from samples import wave
 
 import cemjax
+from cemjax._backend import hardware
 
 X, Y = wave(10_001)
 CPUS = jax.devices("cpu")
@@ -95,10 +96,36 @@ def test_a_fit_lowers_for_accelerators_at_full_precision(method):
     def fit_and_predict(x, y):
         return cemjax.predict(cemjax.fit(0, x, y, 3, method=method).model, x).mean()
 
-    rows = jax.ShapeDtypeStruct((100_000, 2), np.float32)
-    exported = jax.export.export(jax.jit(fit_and_predict), platforms=["cuda", "tpu"])(rows, rows)
+    rows = jax.ShapeDtypeStruct((4_000_000, 2), np.float32)
+    with hardware.forced(hardware.ACCELERATOR):
+        exported = jax.export.export(jax.jit(fit_and_predict), platforms=["cuda", "tpu"])(
+            rows, rows
+        )
     text = exported.mlir_module()
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert len(products) > 10
+    assert any("x2097152x" in product or "x1048576x" in product for product in products)
     assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
     assert not re.search(r"custom_call|stablehlo\.(send|recv|infeed|outfeed)|xf64", text)
+
+
+ENTRY_POINTS = {
+    "fit": lambda: cemjax.fit(0, *wave(150_000), 4, n_init=1).objective,
+    "fit_stream": lambda: cemjax.fit_stream(0, lambda: [(X, Y)], 4, n_init=1).objective,
+    "cross_validate": lambda: cemjax.cross_validate(0, X[:500], Y[:500], 2, folds=2).scores,
+    "fit_ensemble": lambda: cemjax.log_prob(
+        cemjax.fit_ensemble(0, X[:100], X[:100, 0] + Y[:100] / 10, effort=0.15).model,
+        X,
+        X[:, 0] + Y / 10,
+    ).mean(),
+}
+
+
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+def test_the_schedule_of_an_accelerator_gives_the_same_answers(name):
+    with hardware.forced(hardware.ACCELERATOR):
+        found = ENTRY_POINTS[name]()
+    # An ensemble's many choices amplify rounding.
+    np.testing.assert_allclose(
+        found, ENTRY_POINTS[name](), atol=0.1 if "ensemble" in name else 2e-3
+    )

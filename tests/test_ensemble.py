@@ -1,11 +1,17 @@
 import jax
 import numpy as np
 import pytest
-from samples import compilations, score, wave
-from scipy import integrate, optimize
+from samples import compilations, score, unconverged, wave
+from scipy import integrate, optimize, stats
 
 import cemjax
-from cemjax.ensemble.search import stack
+from cemjax._backend.trees import cast
+from cemjax.data.rows import Rows
+from cemjax.ensemble import calibration, search
+from cemjax.ensemble.model import Member
+from cemjax.model.components import Components
+from cemjax.model.experts import Experts
+from cemjax.model.gates import ConstantGates
 
 
 def bumpy(n_rows, seed):
@@ -21,12 +27,38 @@ def result():
     return cemjax.fit_ensemble(0, X, Y)
 
 
-def test_it_beats_any_one_size_and_is_calibrated(result):
+def test_it_beats_every_one_size_and_is_calibrated(result):
     found = score(result.model, X_TEST, Y_TEST)
-    assert found > score(cemjax.fit(0, X, Y, 4, n_init=4).model, X_TEST, Y_TEST) + 0.2
+    with unconverged():
+        singles = [cemjax.fit(0, X, Y, size).model for size in (4, 8, 16)]
+    assert found > max(score(model, X_TEST, Y_TEST) for model in singles) + 0.05
     assert result.validation_log_likelihood == pytest.approx(found, abs=0.2)
     low, high = cemjax.predict(result.model, X_TEST).interval(0.9)
-    assert 0.87 < np.mean((low < Y_TEST) & (high > Y_TEST)) < 0.95
+    assert 0.87 < np.mean((low < Y_TEST) & (high > Y_TEST)) < 0.94
+
+
+def test_breeding_finds_the_direction_that_matters(monkeypatch, rng):
+    x = rng.normal(size=(2500, 6))
+    y = np.sin(x.sum(1)) + 0.1 * rng.normal(size=2500)
+    scores = []
+    for n_rounds in (1, search.N_ROUNDS):
+        monkeypatch.setattr(search, "N_ROUNDS", n_rounds)
+        model = cemjax.fit_ensemble(0, x[:500], y[:500], effort=0.5).model
+        scores.append(score(model, x[500:], y[500:]))
+    assert scores[1] > scores[0] + 0.1
+
+
+def test_calibration_finds_how_much_too_narrow_the_members_are(rng):
+    """y has a deviation of 0.7, and the members one of 0.5."""
+    experts = Experts(np.zeros((2, 1, 1, 2)), np.full((2, 1, 1), np.log(2)), np.zeros((2, 1, 1, 1)))
+    members = Member(
+        Components(experts, ConstantGates(np.zeros((2, 1, 1)), 1)), np.zeros((2, 1, 3))
+    )
+    rows = Rows(np.ones((3, 4000)), 0.7 * rng.normal(size=(1, 4000)), np.ones((1, 4000)))
+    held = cast(calibration.HeldOut(members, np.log([0.5, 0.5]), rows), np.float32)
+    found = calibration.calibrate([held], 4000, np.full(1, 10.0))
+    assert found.width == pytest.approx(1.4, rel=0.05)
+    assert found.log_likelihood == pytest.approx(stats.norm(0, 0.7).logpdf(rows.y).mean(), abs=0.01)
 
 
 def test_every_query_describes_the_same_density(result):
@@ -81,7 +113,7 @@ def test_stacking_approaches_the_best_weights():
     best = optimize.minimize_scalar(
         lambda w: -np.log([w, 1 - w] @ np.exp(log_densities)).sum(), bounds=(0, 1)
     )
-    assert stack(log_densities, np.ones(2000))[0] == pytest.approx(best.x, abs=1e-3)
+    assert search.stack(log_densities, np.ones(2000))[0] == pytest.approx(best.x, abs=1e-3)
 
 
 def test_bad_effort_is_named():

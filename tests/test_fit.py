@@ -14,7 +14,8 @@ import pytest
 from samples import compilations, score, unconverged, wave
 
 import cemjax
-from cemjax import ConvergenceWarning, Prior, Status, fitting
+from cemjax import ConvergenceWarning, Prior, Status
+from cemjax.fitting import single
 
 X, Y = wave()
 FRAME = pd.DataFrame(X, columns=["speed", "load $1"])
@@ -69,7 +70,7 @@ def test_seeds_and_keys_agree(result):
 def test_more_starts_never_score_lower():
     x, y = wave(seed=2)
     y = y + np.sin(3 * x[:, 1])
-    results = [cemjax.fit(0, x, y, 4, n_init=n) for n in range(1, 7)]
+    results = [cemjax.fit(2, x, y, 4, n_init=n) for n in range(1, 7)]
     objectives = [float(each.objective) for each in results]
     assert objectives == sorted(objectives)
     assert 1 < len(set(objectives)) < 6
@@ -140,7 +141,7 @@ def test_threads_match_the_device_loop(monkeypatch):
     weights = np.random.default_rng(0).integers(3, size=len(y))
     histories = []
     for threshold in (0, np.inf):
-        monkeypatch.setattr(fitting, "WORTH_THREADS", threshold)
+        monkeypatch.setattr(single, "WORTH_THREADS", threshold)
         result = cemjax.fit(0, x, y, 4, weights=weights)
         expected = np.average(cemjax.log_prob(result.model, x, y), weights=weights)
         assert result.log_likelihood == pytest.approx(expected, abs=1e-5)

@@ -12,11 +12,10 @@ from scipy import stats
 
 import cemjax
 from cemjax import Prior, StrayRowWarning
+from cemjax.preparation.sample import sample_ranks
 from cemjax.sklearn import CEMRegressor
-from cemjax.survey import sample_ranks
 
 (X, Y), (X_TEST, Y_TEST) = wave(), wave(seed=1)
-RNG = np.random.default_rng(2)
 
 
 def streamed(x, y, weights=None):
@@ -47,7 +46,8 @@ def fitter(request):
 def base():
     found = score(FITTERS["fit"](X, Y), X_TEST, Y_TEST)
     truth = stats.norm(np.sin(1.5 * X_TEST[:, 0]), 0.05 + 0.06 * (X_TEST[:, 0] + 3))
-    assert found > truth.logpdf(Y_TEST).mean() - 0.15
+    # Four lines cannot follow three periods exactly: the best of 40 starts is 0.09 short.
+    assert found > truth.logpdf(Y_TEST).mean() - 0.12
     return found
 
 
@@ -94,8 +94,8 @@ def test_tied_targets_give_no_spikes(fitter):
     assert np.sqrt(cemjax.predict(model, X_TEST).covariances).min() > 0.28
 
 
-def test_tiny_noise_is_resolved(fitter):
-    noise = 1e-4 * RNG.normal(size=(2, 2000))
+def test_tiny_noise_is_resolved(fitter, rng):
+    noise = 1e-4 * rng.normal(size=(2, 2000))
     with unconverged():
         model = fitter(X, abs(X[:, 0]) + X[:, 1] / 2 + noise[0])
     found = score(model, X_TEST, abs(X_TEST[:, 0]) + X_TEST[:, 1] / 2 + noise[1])
@@ -131,11 +131,11 @@ def test_repeated_outputs(prior, method):
     assert np.sqrt(np.mean(errors**2)) < 0.25
 
 
-def test_rare_levels_and_collinear_columns(base):
+def test_rare_levels_and_collinear_columns(base, rng):
     def widened(x, levels):
         return np.column_stack([x, x @ [1, 2], np.eye(5)[levels]])
 
-    levels = np.concatenate([RNG.integers(2, size=1996), [2, 2, 2, 3]])
+    levels = np.concatenate([rng.integers(2, size=1996), [2, 2, 2, 3]])
     for fitter in (FITTERS["fit"], FITTERS["ensemble"]):
         model = fitter(widened(X, levels), Y)
         assert score(model, widened(X_TEST, levels % 2), Y_TEST) > base - 0.1
@@ -146,23 +146,23 @@ def test_rare_levels_and_collinear_columns(base):
             assert score(model, queries, Y_TEST) > base - 1
 
 
-def test_many_irrelevant_columns(base):
+def test_many_irrelevant_columns(base, rng):
     x, y = wave(5000)
-    noise = RNG.uniform(-3, 3, (7000, 98))
+    noise = rng.uniform(-3, 3, (7000, 98))
     model = cemjax.fit(0, np.hstack([x, noise[:5000]]), y, 4).model
     assert score(model, np.hstack([X_TEST, noise[5000:]]), Y_TEST) > base - 0.25
 
 
-def test_a_hundred_inputs_with_256_components():
-    x = RNG.normal(size=(512, 100))
+def test_a_hundred_inputs_with_256_components(rng):
+    x = rng.normal(size=(512, 100))
     with unconverged():
         objective = cemjax.fit(0, x, np.sin(x[:, 0]), 256, max_iter=2).history.objective
     assert objective[2] > objective[0]
 
 
 @pytest.mark.parametrize("n_rows", [1, 2, 4, 12])
-def test_fewer_rows_than_columns_or_components(n_rows):
-    x, y = RNG.normal(size=(1000, 20)), RNG.normal(size=1000)
+def test_fewer_rows_than_columns_or_components(n_rows, rng):
+    x, y = rng.normal(size=(1000, 20)), rng.normal(size=1000)
     with unconverged():
         assert np.isfinite(score(FITTERS["fit"](x[:n_rows], y[:n_rows]), x, y))
     found = score(cemjax.fit_ensemble(0, x[:n_rows], y[:n_rows]).model, x[12:], y[12:])
@@ -173,8 +173,8 @@ def test_fewer_rows_than_columns_or_components(n_rows):
 
 
 @pytest.mark.parametrize("skewed", ["x", "y", "x-linear"])
-def test_an_ensemble_on_log_normal_data_is_no_worse_than_a_line(skewed):
-    z, noise = RNG.normal(size=(6000, 2)), 0.5 * RNG.normal(size=6000)
+def test_an_ensemble_on_log_normal_data_is_no_worse_than_a_line(skewed, rng):
+    z, noise = rng.normal(size=(6000, 2)), 0.5 * rng.normal(size=6000)
     x = z if skewed == "y" else np.exp(1.5 * z)
     y = {"x": z[:, 0] + noise, "y": np.exp(z[:, 0] + 2 * noise), "x-linear": x[:, 0] + noise}[
         skewed
@@ -188,9 +188,9 @@ def test_an_ensemble_on_log_normal_data_is_no_worse_than_a_line(skewed):
     assert found > line - allowance
 
 
-def test_an_ensemble_keeps_the_precision_of_a_line_over_many_decades():
-    x = np.exp(4 * RNG.normal(size=(4000, 2)))
-    y = x @ [1, 0.5] * (1 + 1e-3 * RNG.normal(size=4000))
+def test_an_ensemble_keeps_the_precision_of_a_line_over_many_decades(rng):
+    x = np.exp(4 * rng.normal(size=(4000, 2)))
+    y = x @ [1, 0.5] * (1 + 1e-3 * rng.normal(size=4000))
     inside = (x[2000:] < x[:2000].max(0) / 10).all(1)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", StrayRowWarning)
@@ -199,10 +199,10 @@ def test_an_ensemble_keeps_the_precision_of_a_line_over_many_decades():
     assert errors.std() < 0.02 * y[2000:][inside].std()
 
 
-def test_a_far_group_of_inputs_is_kept_and_fitted(base):
+def test_a_far_group_of_inputs_is_kept_and_fitted(base, rng):
     x, y = X.copy(), Y.copy()
     x[:15, 1] += 150
-    y[:15] = 2 + 0.1 * RNG.normal(size=15)
+    y[:15] = 2 + 0.1 * rng.normal(size=15)
     with unconverged():
         model = cemjax.fit(0, x, y, 4, n_init=4).model
     assert score(model, X_TEST, Y_TEST) > base - 0.15
@@ -267,27 +267,32 @@ def test_weights_equal_repetition(seed):
     np.testing.assert_allclose(early_path(X, Y, weights=counts), expected, atol=1e-3)
 
 
-@settings(max_examples=150)
-@given(
-    rows=arrays(
-        np.float32,
-        st.tuples(st.integers(1, 40), st.just(3)),
-        elements=st.floats(width=32, allow_nan=False, allow_infinity=False),
-    ),
-    flat=st.booleans(),
-)
-def test_no_finite_input_gives_nan_with_a_good_status(rows, flat):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", StrayRowWarning)
-        warnings.simplefilter("ignore", cemjax.ConvergenceWarning)
+def test_no_finite_input_gives_nan_and_few_fail():
+    statuses = []
+
+    @settings(max_examples=150)
+    @given(
+        rows=arrays(
+            np.float32,
+            st.tuples(st.integers(1, 40), st.just(3)),
+            elements=st.floats(width=32, allow_nan=False, allow_infinity=False),
+        ),
+        prior=st.sampled_from([None, Prior.flat()]),
+    )
+    def check(rows, prior):
         try:
-            result = cemjax.fit(0, rows[:, :2], rows[:, 2], 4, prior=Prior.flat() if flat else None)
+            result = cemjax.fit(0, rows[:, :2], rows[:, 2], 4, prior=prior)
         except ValueError as error:
-            refusal = str(error)
-        else:
-            refusal = None
-    if refusal is not None:
-        assert "too large or too small" in refusal
-    elif result.status < cemjax.Status.NUMERICAL_FAILURE:
-        assert np.isfinite(result.log_likelihood)
-        assert not np.isnan(cemjax.log_prob(result.model, rows[:, :2], rows[:, 2])).any()
+            if "too large or too small" not in str(error):
+                raise
+            return
+        statuses.append(int(result.status))
+        if result.status < cemjax.Status.NUMERICAL_FAILURE:
+            assert np.isfinite(result.log_likelihood)
+            assert not np.isnan(cemjax.log_prob(result.model, rows[:, :2], rows[:, 2])).any()
+
+    with unconverged():
+        warnings.simplefilter("ignore", StrayRowWarning)
+        check()
+    assert len(statuses) > 50
+    assert np.mean(np.array(statuses) >= cemjax.Status.NUMERICAL_FAILURE) < 0.05

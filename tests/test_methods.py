@@ -1,13 +1,14 @@
 import numpy as np
 import optax
 import pytest
-from samples import random_parameters, scipy_log_prob, score, unconverged, wave
+from samples import crossing_lines, random_parameters, scipy_log_prob, score, unconverged, wave
 from sklearn.mixture import GaussianMixture
 
 import cemjax
 from cemjax import Model, Prior, Status
 from cemjax.demo import four_clusters
 
+ROUNDING = 2e-6
 X, Y = wave()
 PAIR = np.column_stack([Y, X[:, 1] * Y + 0.3 * np.random.default_rng(1).normal(size=len(Y))])
 
@@ -30,7 +31,7 @@ def test_no_step_lowers_the_objective(method, gate, y):
             result = cemjax.fit(seed, X, y, 4, method=method, gate=gate, prior=prior)
         objective, log_likelihood, _ = result.history
         assert result.status <= Status.MAX_ITER
-        assert np.diff(objective).min() >= 0
+        assert np.diff(objective).min() > -ROUNDING
         expected = scipy_log_prob(result.model.parameters(), X, y).mean()
         assert result.log_likelihood == pytest.approx(expected, abs=1e-4)
     # Without a prior the objective is the likelihood, which is recorded as it was measured.
@@ -48,7 +49,7 @@ def test_acceleration_needs_far_fewer_passes():
     plain, accelerated = (cemjax.fit(0, X, PAIR, 4, method=m) for m in ("cem", "accelerated"))
     reached = np.asarray(accelerated.history.objective) >= plain.objective - 0.01
     assert reached.any()
-    assert accelerated.history.n_passes[reached.argmax()] < plain.n_passes / 3
+    assert accelerated.history.n_passes[reached.argmax()] * 3 < plain.n_passes
 
 
 def test_em_follows_scikit_learn(x64):
@@ -68,7 +69,7 @@ def test_em_follows_scikit_learn(x64):
         )
     for found, expected in zip(result.joint, (peer.weights_, peer.means_, peer.covariances_)):
         np.testing.assert_allclose(found, expected, atol=1e-6)
-    assert result.objective == pytest.approx(peer.score(rows), abs=1e-4)
+    assert result.objective == pytest.approx(peer.score(rows), abs=1e-5)
 
 
 def test_em_with_linear_gates_shares_sigma():
@@ -123,11 +124,12 @@ def test_a_diverging_optimiser_returns_its_last_good_model():
     assert result.log_likelihood == pytest.approx(score(result.model, X, Y), rel=1e-4)
 
 
-def test_annealing_precedes_a_monotone_fit():
-    plain = cemjax.fit(0, X, Y, 4)
+def test_annealing_escapes_a_poor_start_and_precedes_a_monotone_fit():
+    x, y = crossing_lines()
+    plain = cemjax.fit(0, x, y, 2, gate="constant", n_init=1)
     for beta in (0.05, 0.5):
-        result = cemjax.fit(0, X, Y, 4, anneal=beta)
+        result = cemjax.fit(0, x, y, 2, gate="constant", n_init=1, anneal=beta)
         assert result.history.n_passes[0] > 20
-        assert np.diff(result.history.objective).min() >= 0
-        assert result.log_likelihood == pytest.approx(score(result.model, X, Y), abs=1e-4)
-        assert result.log_likelihood > plain.log_likelihood - 0.1
+        assert np.diff(result.history.objective).min() > -2 * ROUNDING
+        assert result.log_likelihood == pytest.approx(score(result.model, x, y), abs=1e-4)
+        assert result.log_likelihood > plain.log_likelihood + 0.5

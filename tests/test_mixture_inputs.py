@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 from mixtures import random_joint
 from numpy.testing import assert_allclose, assert_array_equal
+from samples import compilations
 
 from cemjax import Model, log_prob, predict
-from cemjax.model import Flat, Names
-from cemjax.queries import driver
+from cemjax.model.columns import Flat, Names
 
 rng = np.random.default_rng(1)
 X = pd.DataFrame(rng.normal(size=(5, 2)), columns=["a", "b"])
@@ -88,10 +88,10 @@ def test_names(named):
 
 def test_new_row_counts_compile_nothing(flat):
     predict(flat, np.zeros(9000)).mean()
-    compiled = driver._leading_blocks._cache_size()
-    for n_rows in 9001, 20_000, 150_000:
-        predict(flat, np.zeros(n_rows)).mean()
-    assert driver._leading_blocks._cache_size() == compiled
+    with compilations() as seen:
+        for n_rows in 9001, 20_000, 150_000:
+            predict(flat, np.zeros(n_rows)).mean()
+    assert seen == []
 
 
 @pytest.mark.parametrize(

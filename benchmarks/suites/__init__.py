@@ -2,6 +2,7 @@
 
 SUITES = (
     "passes",
+    "wide",
     "convergence",
     "cold",
     "queries",

@@ -9,17 +9,17 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from cemjax.data import distinct_rows, read_on_host
+from cemjax._backend.keys import read_key
+from cemjax._backend.progress import progress_bar
+from cemjax._backend.trees import cast, take
+from cemjax.data.checks import distinct_rows, read_on_host
 from cemjax.ensemble import calibration, recipes
-from cemjax.ensemble.average import Ensemble
+from cemjax.ensemble.fitter import resized
+from cemjax.ensemble.model import Ensemble
 from cemjax.ensemble.preparation import prepare
 from cemjax.ensemble.search import calibrate_on_folds, search
-from cemjax.ensemble.workshop import Workshop, resized
-from cemjax.keys import generator
-from cemjax.progress import progress_bar
-from cemjax.sizes import check_limits
-from cemjax.trees import cast, take
-from cemjax.workers import host_arithmetic
+from cemjax.model.architecture import Architecture
+from cemjax.model.gates import LinearGates
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,24 +68,26 @@ def fit_ensemble(
     data = read_on_host(x, y, weights)
     if not isinstance(effort, numbers.Real) or not 0 < effort <= 64:
         raise ValueError(f"effort must be a number in (0, 64]; got {effort!r}.")
-    check_limits(4, data.n_inputs, data.n_outputs, "linear")
-    with progress_bar(progress, "members") as tick, host_arithmetic():
-        shop, whitening, warp = prepare(distinct_rows(data), generator(key), tick)
+    Architecture(4, data.n_inputs, data.n_outputs, LinearGates).check_limits()
+    with progress_bar(progress, "members") as tick, np.errstate(all="ignore"):
+        fitter, whitening, warp = prepare(distinct_rows(data), read_key(key).generator(), tick)
         n_bred = math.ceil(6 * effort)
-        n_kept = math.ceil(effort * (32 if shop.rows.n_rows < 4000 else 24))
-        tried, shares, information = search(shop, n_bred)
+        n_kept = math.ceil(effort * (32 if fitter.shared.n_rows < 4000 else 24))
+        tried, shares, information = search(fitter, n_bred)
         parents = recipes.draw(shares, n_kept)
-        corrections = calibrate_on_folds(shop, tried, parents)
+        corrections = calibrate_on_folds(fitter, tried, parents)
         chosen = take(tried.recipes, parents)
-        final = shop.fit(chosen, np.array([-1]), information.mean(0, keepdims=True))
+        final = fitter.fit(chosen, np.array([-1]), information.mean(0, keepdims=True))
 
-    members = resized(take(final.reports.member, np.s_[:, 0]), _padded(chosen.size.max(), shop))
-    total = float(np.asarray(shop.rows.table.weights).sum())
+    # A power of two, so that similar ensembles share compiled queries.
+    size = min(fitter.largest, 1 << int(chosen.size.max() - 1).bit_length())
+    members = resized(take(final.fits.member, np.s_[:, 0]), size)
+    total = float(np.asarray(fitter.shared.rows.weights).sum())
     weights = np.append(np.full(n_kept, total / n_kept), 1) / (total + 1)
     leaves = (
-        calibration.widened(members, corrections.width, corrections.max_sharpness),
+        calibration.widened(members, corrections.width, corrections.max_log_diagonal),
         np.log(weights),
-        corrections.pull,
+        corrections.shrinkage,
         np.diag(1 / corrections.background),
         whitening,
         warp,
@@ -93,8 +95,3 @@ def fit_ensemble(
     model = Ensemble(*jax.device_put(cast(leaves, data.dtype)), data.flat, data.names)
     held_out = float(corrections.log_likelihood + whitening.y.log_jacobian)
     return EnsembleResult(model, held_out, chosen.size, weights[:-1])
-
-
-def _padded(size: int, shop: Workshop) -> int:
-    """A power of two, so that similar ensembles share compiled queries."""
-    return min(shop.largest, 1 << int(size - 1).bit_length())

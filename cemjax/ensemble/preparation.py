@@ -1,29 +1,30 @@
 """Everything that the members of one ensemble share: units, warp, shuffled rows and folds."""
 
-import math
-
 import jax
 import numpy as np
 
-from cemjax import chunks
-from cemjax.components import GateKind
-from cemjax.data import Data
+from cemjax._backend.hardware import bucket
+from cemjax._backend.progress import Tick
+from cemjax._backend.trees import cast
+from cemjax.data.checks import Data
+from cemjax.data.folds import random_folds
+from cemjax.data.packing import choose_origin, pack
+from cemjax.data.rows import Rows
 from cemjax.ensemble import recipes
-from cemjax.ensemble.average import expand
+from cemjax.ensemble.fitter import N_FOLDS, MemberFitter
 from cemjax.ensemble.members import SharedRows
+from cemjax.ensemble.model import expand
 from cemjax.ensemble.warp import Warp
-from cemjax.ensemble.workshop import N_FOLDS, Workshop
-from cemjax.packing import choose_origin, pack
-from cemjax.pilot import fit_line, support
-from cemjax.priors import encode, settle
-from cemjax.progress import Tick
-from cemjax.sizes import MAX_MOMENTS, bucket
-from cemjax.strays import report_strays
-from cemjax.survey import survey
-from cemjax.table import Table
-from cemjax.trees import cast
-from cemjax.units import choose_units
-from cemjax.whitening import Whitening
+from cemjax.fitting.options import read_prior
+from cemjax.fitting.reports import report_outliers
+from cemjax.fitting.sources import DeviceRows
+from cemjax.model.architecture import Architecture
+from cemjax.model.components import ResolvedPrior
+from cemjax.model.gates import FullGates, LinearGates
+from cemjax.model.whitening import Whitening
+from cemjax.preparation.priors import resolve_prior
+from cemjax.preparation.regression import fit_line, variation
+from cemjax.preparation.scaling import choose_preprocessing
 
 ENOUGH_HELD_OUT = 800
 """Folds are fitted until they hold out this many rows."""
@@ -33,55 +34,75 @@ MOST_SCORED = 8192
 MOST_INPUTS_FOR_FULL_GATES = 32
 
 
-def prepare(data: Data, rng: np.random.Generator, tick: Tick) -> tuple[Workshop, Whitening, Warp]:
-    origin = choose_origin(data)
-    table = pack([data], origin, data.n_rows, 1)
-    surveyed = chunks.survey_whole(data, origin, table)
-    units, sample = cast(choose_units(surveyed, origin), data.dtype)
-    report_strays([data], origin, units.fences)
-
-    standard = sample.with_rows(units.whitening.x.standardize(surveyed.sample.x), sample.weights)
+def prepare(
+    data: Data, rng: np.random.Generator, tick: Tick
+) -> tuple[MemberFitter, Whitening, Warp]:
+    origin, n_inputs = choose_origin(data), data.n_inputs
+    rows = pack([data], origin, data.n_rows)
+    summary = DeviceRows(rows, data=(data, origin)).summarize()
+    preprocessing = cast(choose_preprocessing(summary, origin), data.dtype)
+    report_outliers([data], origin, preprocessing.outliers)
+    whitening, sample = preprocessing.whitening, preprocessing.apply(summary.sample)
+    standard = sample.replace(x=whitening.x.standardize(summary.sample.x))
     warp = Warp.from_sample(standard)
-    warped = sample.with_rows(np.concatenate([warp(standard.x), sample.y]), sample.weights)
-    rewhitening = choose_units(survey(warped), 0 * origin)[0].whitening
-    n_inputs = data.n_inputs
-    bases = np.zeros((2, n_inputs, 1 + 2 * n_inputs))
-    bases[0, :, 1 : 1 + n_inputs] = np.eye(n_inputs)
-    bases[1, :, 1 + n_inputs :] = rewhitening.rotation / rewhitening.x.scale
-    bases[1, :, 0] = -bases[1, :, 1 + n_inputs :] @ rewhitening.x.offset
+    bases = _bases(standard.replace(x=warp(standard.x)))
 
-    counts = units.apply(table).counts
+    counts = preprocessing.apply(rows).counts
     # A fold takes all the repeats of a row, unless repeats are most of a small table.
     repetitive = len(counts) <= FEW_DISTINCT and counts.mean() >= N_FOLDS
     copies = N_FOLDS if repetitive or len(counts) == 1 else 1
-    order = rng.permutation(np.repeat(np.flatnonzero(counts), copies))
+    numbers = np.repeat(np.flatnonzero(counts), copies)
     # The recipes' priors are sized for rows of weight near one.
-    counts = counts / max(copies, counts[order].mean() / (2 if copies == 1 else 1e3))
-    x, y = np.split(table.values[:, order], [n_inputs])
-    values = np.concatenate([expand(units.whitening, warp, x), units.whitening.y.standardize(y)])
+    counts = counts / max(copies, counts[numbers].mean() / (2 if copies == 1 else 1e3))
+    order, fold_of = _folds(rng, np.arange(len(numbers)))
+    rows = Rows(expand(whitening, warp, rows.x), whitening.y.standardize(rows.y), counts[None])
     n_rows, capacity = len(order), bucket(len(order))
-    values, counts = (
-        np.pad(a, ((0, 0), (0, capacity - n_rows))) for a in (values, counts[None, order])
+    rows = rows.map(lambda leaf: np.pad(leaf[:, numbers[order]], ((0, 0), (0, capacity - n_rows))))
+    fold_of = np.pad(fold_of, (0, capacity - n_rows), constant_values=N_FOLDS)
+    shared = SharedRows(jax.device_put(cast(rows, data.dtype)), np.int32(n_rows), fold_of)
+
+    gates = FullGates if n_inputs <= MOST_INPUTS_FOR_FULL_GATES else LinearGates
+    architecture = Architecture(
+        recipes.largest_size(n_rows, n_inputs), n_inputs, data.n_outputs, gates
     )
+    largest = min(architecture.n_components, architecture.max_components)
+    architecture, prior = architecture._replace(n_components=largest), _prior(sample, n_rows)
     n_scored = min(capacity, MOST_SCORED)
-    fold_of = _folds(n_rows, capacity)
-    rows = SharedRows(Table(values, counts, 1 + 2 * n_inputs), np.int32(n_rows), fold_of)
+    return MemberFitter(shared, bases, architecture, prior, n_scored, rng, tick), whitening, warp
 
-    affordable = MAX_MOMENTS // (1 + n_inputs + data.n_outputs) ** 2
-    largest = min(recipes.largest_size(n_rows, n_inputs), affordable)
-    gate: GateKind = "full" if n_inputs <= MOST_INPUTS_FOR_FULL_GATES else "linear"
-    line = fit_line(sample)
-    penalty = settle(encode(None), sample, line, np.ones(1, bool))
-    penalty = penalty._replace(
-        bearing=support(sample), noise_variance=line.variance * ((n_inputs + 1) / n_rows) ** 2
+
+def _bases(warped: Rows) -> np.ndarray:
+    """The (2, Dx, 1 + 2 Dx) maps from expanded inputs to whitened ones, plain and warped."""
+    n_inputs, origin = len(warped.x), np.zeros(len(warped.columns), warped.y.dtype)
+    whitening = choose_preprocessing(DeviceRows(warped).summarize(), origin).whitening
+    bases = np.zeros((2, n_inputs, 1 + 2 * n_inputs))
+    bases[0, :, 1 : 1 + n_inputs] = np.eye(n_inputs)
+    bases[1, :, 1 + n_inputs :] = whitening.decorrelation / whitening.x.scale
+    bases[1, :, 0] = -bases[1, :, 1 + n_inputs :] @ whitening.x.offset
+    return bases
+
+
+def _prior(sample: Rows, n_rows: int) -> ResolvedPrior:
+    """What the recipes start from. Members stretch their inputs, so none is the more relevant."""
+    line, relevance = fit_line(sample), variation(sample, sample.x.experts)
+    experts, gates = resolve_prior(read_prior(None, sample.y.dtype), sample, line, np.ones(1, bool))
+    variance = line.variance * ((len(relevance) + 1) / n_rows) ** 2
+    return ResolvedPrior(
+        experts._replace(input_relevance=relevance, noise_variance=variance),
+        gates._replace(input_relevance=relevance),
     )
-    rows = rows._replace(table=jax.device_put(rows.table))
-    return Workshop(rows, bases, penalty, largest, gate, n_scored, rng, tick), units.whitening, warp
 
 
-def _folds(n_rows: int, capacity: int) -> np.ndarray:
-    """The fold of each shuffled row. Rows that no fold holds out get `N_FOLDS`."""
-    size = min(max(1, n_rows // N_FOLDS), MOST_SCORED // 2)
-    n_folds = min(N_FOLDS, n_rows, math.ceil(ENOUGH_HELD_OUT / size))
-    index = np.arange(capacity, dtype=np.int32)
-    return np.where(index < n_folds * size, index // size, N_FOLDS)
+def _folds(rng: np.random.Generator, group_of: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A random order that begins with the rows to be scored, and the fold of each row in it.
+
+    Rows that no fold holds out get `N_FOLDS`.
+    """
+    n_rows, most_held = len(group_of), MOST_SCORED // 2
+    n_parts = min(max(N_FOLDS, -(-n_rows // most_held)), group_of.max() + 1)
+    order = rng.permutation(n_rows)
+    fold_of = random_folds(rng, group_of, n_parts)[order].astype(np.int32)
+    n_folds = min(N_FOLDS, 1 + int(np.bincount(fold_of).cumsum().searchsorted(ENOUGH_HELD_OUT)))
+    held = fold_of < n_folds
+    first = np.argsort(~(held & (held.cumsum() <= most_held)), stable=True)
+    return order[first], np.where(held, fold_of, N_FOLDS)[first]

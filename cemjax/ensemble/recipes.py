@@ -12,7 +12,7 @@ class Recipe(NamedTuple):
         size: the number of components.
         warped: whether it reads the warped inputs.
         focus: the power of the earlier members' information by which its inputs are stretched.
-        strengths: (6,) logs, to base 10, of its `Strengths`.
+        strengths: (6,) logs, to base 10, of the fields of its `Prior`.
     """
 
     size: Any
@@ -21,24 +21,14 @@ class Recipe(NamedTuple):
     strengths: Any
 
 
-class Strengths(NamedTuple):
-    """The fields of a `Prior`, except that `noise_variance` is relative to a default."""
-
-    gate_quadratic: Any
-    gate_linear: Any
-    slope: Any
-    slope_spread: Any
-    noise_variance: Any
-    noise_count: Any
-
-
+# The leading fields of a `Prior`, in its order. The noise variance is relative to a default.
 # fmt: off
-#                             quadratic  linear  slope  spread  variance  count
-SHARP = np.log10(Strengths(   0.5,       0.001,  0.05,  0.1,    0.003,    0.3))
-MIDDLE = np.log10(Strengths(  20,        0.01,   0.3,   2,      0.02,     0.7))
-SMOOTH = np.log10(Strengths(  1000,      1,      5,     300,    1,        5))
-MARGINAL = np.log10(Strengths(1000,      1,      1e5,   300,    1,        1))
-MUTATION = Strengths(         0.7,       0.5,    0.5,   0.5,    0.5,      0.25)  # in decades
+#                    quadratic  linear  slope  variance  count  spread
+SHARP = np.log10([   0.5,       0.001,  0.05,  0.003,    0.3,   0.1])
+MIDDLE = np.log10([  20,        0.01,   0.3,   0.02,     0.7,   2])
+SMOOTH = np.log10([  1000,      1,      5,     1,        5,     300])
+MARGINAL = np.log10([1000,      1,      1e5,   1,        1,     300])
+MUTATION = [         0.7,       0.5,    0.5,   0.5,      0.25,  0.5]  # in decades
 # fmt: on
 
 MARGINAL_INDEX = 0

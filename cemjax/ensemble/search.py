@@ -3,11 +3,10 @@
 import jax
 import numpy as np
 
-from cemjax import lanes
+from cemjax._backend.trees import concatenate, take
 from cemjax.ensemble import calibration, recipes
+from cemjax.ensemble.fitter import N_FOLDS, MemberFitter, Round
 from cemjax.ensemble.recipes import Recipe
-from cemjax.ensemble.workshop import N_FOLDS, Round, Workshop
-from cemjax.trees import take
 
 N_ROUNDS = 3
 N_CALIBRATED = 10
@@ -18,50 +17,50 @@ N_STACKING_STEPS = 25
 """Stopping EM early keeps weight on near-equal members, which a few held-out rows cannot rank."""
 
 
-def search(shop: Workshop, n_bred: int) -> tuple[Round, np.ndarray, np.ndarray]:
+def search(fitter: MemberFitter, n_bred: int) -> tuple[Round, np.ndarray, np.ndarray]:
     """All recipes tried, their weights, and each fold's information about the inputs."""
-    held = np.flatnonzero(shop.rows.fold_of < N_FOLDS)
-    fold_of, counts = shop.rows.fold_of[held], np.asarray(shop.rows.table.counts)[held]
-    folds, n_inputs = np.unique(fold_of), shop.bases.shape[1]
+    held = np.flatnonzero(fitter.shared.fold_of[: fitter.n_scored] < N_FOLDS)
+    fold_of, counts = fitter.shared.fold_of[held], np.asarray(fitter.shared.rows.counts)[held]
+    folds, n_inputs = np.unique(fold_of), fitter.bases.shape[1]
     information = np.broadcast_to(np.eye(n_inputs), (len(folds), 2, n_inputs, n_inputs))
-    batch: Recipe = recipes.first_round(shop.largest)
+    batch: Recipe = recipes.first_round(fitter.largest)
     rounds = []
     for _ in range(N_ROUNDS):
-        rounds.append(shop.fit(batch, folds, information))
-        tried = lanes.join(rounds)
+        rounds.append(fitter.fit(batch, folds, information))
+        tried = concatenate(rounds)
         # Likelihood hardly notices a member that is wild on a few rows, but the mean would.
-        errors = tried.reports.squared_error[:, fold_of, held] @ counts
+        errors = tried.fits.squared_error[:, fold_of, held] @ counts
         sound = errors <= WORST_ERROR * np.nanmin(errors)
         shares = np.zeros(len(sound))
-        shares[sound] = stack(tried.reports.log_likelihood[:, fold_of, held][sound], counts)
-        information = _pooled_information(shop.bases, tried, shares)
+        shares[sound] = stack(tried.fits.log_likelihood[:, fold_of, held][sound], counts)
+        information = _pooled_information(fitter.bases, tried, shares)
         parents = take(tried.recipes, recipes.draw(shares, n_bred))
-        batch = recipes.mutate(shop.rng, parents, shop.largest)
+        batch = recipes.mutate(fitter.rng, parents, fitter.largest)
     # With about as many inputs as rows, held-out rows say little; lean on y's marginal.
-    total = np.asarray(shop.rows.table.counts).sum()
+    total = np.asarray(fitter.shared.rows.counts).sum()
     doubt = 10 * ((n_inputs + 1) / total) ** 2 / total
     shares[recipes.MARGINAL_INDEX] += doubt
     return tried, shares / shares.sum(), information
 
 
 def calibrate_on_folds(
-    shop: Workshop, tried: Round, parents: np.ndarray
+    fitter: MemberFitter, tried: Round, parents: np.ndarray
 ) -> calibration.Calibration:
     """Calibrate the fold members of the recipes that were kept."""
-    table, fold_of = jax.device_get(shop.rows.table), shop.rows.fold_of
+    rows, fold_of = jax.device_get(fitter.shared.rows), fitter.shared.fold_of[: fitter.n_scored]
     distinct, copies = np.unique(parents, return_counts=True)
     kept = np.argsort(-copies, stable=True)[:N_CALIBRATED]
     shares = np.pad(copies[kept] / copies[kept].sum(), (0, N_CALIBRATED - len(kept)))
-    log_weights = np.log(shares + 1e-30).astype(table.values.dtype)
-    members = take(tried.reports.member, np.resize(distinct[kept], N_CALIBRATED))
+    log_weights = np.log(shares + 1e-30).astype(rows.y.dtype)
+    members = take(tried.fits.member, np.resize(distinct[kept], N_CALIBRATED))
     blocks = []
     for fold in range(members.projection.shape[1]):
         held, size = np.flatnonzero(fold_of == fold), 64
         for block in np.split(held, range(size, len(held), size)):
-            counts = np.pad(table.counts[block], (0, size - len(block)))
-            rows = table.with_rows(table.values[:, np.resize(block, size)], counts[None])
-            blocks.append(calibration.HeldOut(take(members, np.s_[:, fold]), log_weights, rows))
-    return calibration.calibrate(blocks, table.counts.sum(), shop.penalty.max_sharpness)
+            some = take(rows, np.s_[:, np.resize(block, size)])
+            some.weights[:, len(block) :] = 0
+            blocks.append(calibration.HeldOut(take(members, np.s_[:, fold]), log_weights, some))
+    return calibration.calibrate(blocks, rows.counts.sum(), fitter.prior.experts.max_log_diagonal)
 
 
 def stack(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -77,8 +76,8 @@ def stack(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndarray:
 def _pooled_information(bases: np.ndarray, fitted: Round, weights: np.ndarray) -> np.ndarray:
     """(F, 2, Dx, Dx): what the members of each fold found, about plain and about warped inputs."""
     warped = fitted.recipes.warped.astype(int)
-    stretch = fitted.reports.member.projection @ np.linalg.pinv(bases)[warped][:, None]
-    found = np.nan_to_num(stretch.mT @ fitted.reports.information.astype(np.float64) @ stretch)
+    stretch = fitted.fits.member.projection @ np.linalg.pinv(bases)[warped][:, None]
+    found = np.nan_to_num(stretch.mT @ fitted.fits.information.astype(np.float64) @ stretch)
 
     def unit(matrices: np.ndarray) -> np.ndarray:
         return matrices / (np.linalg.diagonal(matrices).mean(-1)[..., None, None] + 1e-30)

@@ -1,16 +1,14 @@
 """A monotone map of each input that evens out skewed and heavy-tailed columns."""
 
-from statistics import NormalDist
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from cemjax import xp
-from cemjax.table import Table
-from cemjax.xp import Array
+from cemjax._backend import xp
+from cemjax._backend.xp import Array
+from cemjax.data.rows import Rows
 
 _SCORES = np.linspace(-2.5, 2.5, 11)
-_LEVELS = np.array([NormalDist().cdf(score) for score in _SCORES])
 
 
 class Warp(NamedTuple):
@@ -25,17 +23,19 @@ class Warp(NamedTuple):
     slopes: Array
 
     @classmethod
-    def from_sample(cls, sample: Table) -> Self:
+    def from_sample(cls, sample: Rows) -> Self:
         """From a sample, on the host, of standard inputs."""
+        from scipy.special import ndtr, ndtri  # spares other users its import time
+
         knots, slopes = [], []
         for column in np.asarray(sample.x):
             values, which = np.unique(column[sample.counts > 0], return_inverse=True)
             mass = np.bincount(which, sample.counts[sample.counts > 0])
             # Mid-ranks spread a tie over its neighbours, where a plain quantile would jump.
             ranks = (mass.cumsum() - mass / 2) / mass.sum()
-            places = np.interp([0, *_LEVELS, 1], ranks, values)
+            places = np.interp([0, *ndtr(_SCORES), 1], ranks, values)
             reached = np.clip(np.interp(places, values, ranks), 1e-3, 1 - 1e-3)
-            rises = np.diff([NormalDist().inv_cdf(rank) for rank in reached])
+            rises = np.diff(ndtri(reached))
             knots.append(places)
             slopes.append(rises / np.maximum(np.diff(places), 1e-6))
         return cls(*(xp.asarray(each, sample.x.dtype) for each in (knots, slopes)))

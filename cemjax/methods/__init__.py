@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from cemjax.components import GateKind
 from cemjax.methods.accelerated import Accelerated
+from cemjax.methods.base import Method
 from cemjax.methods.cem import Alternating
 from cemjax.methods.em import JointEM
-from cemjax.methods.protocol import Method
 from cemjax.methods.thesis import Thesis
+from cemjax.model.architecture import Architecture
 
 
-def choose_method(method: Any, gate: GateKind) -> Method:
+def choose_method(method: Any, architecture: Architecture) -> Method:
     named = {
         "accelerated": Accelerated(),
         "cem": Alternating(),
         "thesis": Thesis(),
-        "em": JointEM(gate),
+        "em": JointEM(architecture.gates.kind),
     }
     if isinstance(method, str) and method in named:
         return named[method]

@@ -9,22 +9,24 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from cemjax import xp
-from cemjax.components import Components
-from cemjax.linalg import matmul
-from cemjax.methods.protocol import Method, Outcome
-from cemjax.methods.steps import preconditioner
-from cemjax.priors import Penalty
-from cemjax.trees import blend, put
-from cemjax.xp import Array
+from cemjax._backend import xp
+from cemjax._backend.linalg import matmul
+from cemjax._backend.trees import add, blend, put
+from cemjax._backend.xp import Array
+from cemjax.methods.base import Evaluation, Method
+from cemjax.model.components import Components
+from cemjax.model.curvature import Curvature
 
 N_PAIRS = 10
 LEAST_CURVATURE = 0.2
 N_PLAIN_STEPS = 4
 """The first steps move rows between components, and say little about the curvature ahead."""
 
+REFRESH_PERIOD = 16
+"""Steps between new curvatures. On real data, new ones at every step save no passes."""
 
-class Memory(NamedTuple):
+
+class Pairs(NamedTuple):
     """The latest pairs (s, y) of steps and falls in gradient, in a ring, for P parameters."""
 
     point: Array  # (P,) the last accepted parameters
@@ -37,70 +39,97 @@ class Memory(NamedTuple):
     age: Array  # accepted steps
 
 
-def _remember(memory: Memory, point: Array, gradient: Array) -> tuple[Memory, Array, Array]:
+class Memory(NamedTuple):
+    pairs: Pairs
+    curvatures: tuple[Curvature, Curvature]  # of the experts and of the gates
+
+
+def _remember(pairs: Pairs, point: Array, gradient: Array) -> tuple[Pairs, Array, Array]:
     """Put the newest pair in place of the oldest. Also returns its y and s'y, 0 if unusable."""
-    step, fall = point - memory.point, memory.gradient - gradient
+    step, fall = point - pairs.point, pairs.gradient - gradient
     # Powell's damping: too little curvature is made up with the fall that the step expected.
-    expected = memory.fraction * memory.gradient
+    expected = pairs.fraction * pairs.gradient
     curvature, hoped = matmul(step, fall), matmul(step, expected)
     lack = LEAST_CURVATURE * hoped - curvature
     fall += jnp.where(lack > 0, lack / (hoped - curvature), 0) * (expected - fall)
-    usable = (hoped > 1e-10) & (memory.age >= N_PLAIN_STEPS)
+    usable = (hoped > 1e-10) & (pairs.age >= N_PLAIN_STEPS)
     curvature = jnp.where(usable, curvature + jnp.maximum(lack, 0), 0)
-    slot = lax.rem(memory.age, np.int32(N_PAIRS))
-    steps = put(memory.steps, slot, jnp.where(usable, step, 0))
-    falls = put(memory.falls, slot, jnp.where(usable, fall, 0))
+    slot = lax.rem(pairs.age, np.int32(N_PAIRS))
+    steps = put(pairs.steps, slot, jnp.where(usable, step, 0))
+    falls = put(pairs.falls, slot, jnp.where(usable, fall, 0))
 
     # A triangular inverse loses its oldest row and gains a column, so none is ever solved for.
-    newest = jnp.arange(N_PAIRS) == slot
-    inverse = jnp.where(newest[:, None] | newest[None], 0, memory.inverse)
+    newest = np.arange(N_PAIRS, dtype=np.int32) == slot
+    inverse = jnp.where(newest[:, None] | newest[None], 0, pairs.inverse)
     column = jnp.where(newest, 1, -matmul(inverse, matmul(steps, fall)))
     inverse = jnp.where(newest[None] & usable, column[:, None] / curvature, inverse)
-    curvatures = jnp.where(newest, curvature, memory.curvatures)
+    curvatures = jnp.where(newest, curvature, pairs.curvatures)
     whole = jnp.ones_like(curvature)
-    memory = Memory(point, gradient, whole, steps, falls, curvatures, inverse, memory.age + 1)
-    return memory, fall, curvature
+    pairs = Pairs(point, gradient, whole, steps, falls, curvatures, inverse, pairs.age + 1)
+    return pairs, fall, curvature
 
 
 @dataclasses.dataclass(frozen=True)
 class Accelerated(Method):
-    def start(self, components: Components, penalty: Penalty) -> tuple[Components, Memory]:
+    exact = False
+
+    def start(self, components: Components) -> tuple[Components, Memory]:
         point = xp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(components)])
-        pairs = xp.zeros_like(point, shape=(N_PAIRS, len(point)))
+        ring = xp.zeros_like(point, shape=(N_PAIRS, len(point)))
         square = xp.zeros_like(point, shape=(N_PAIRS, N_PAIRS))
-        zero, row = square[0, 0], square[0]
-        return components, Memory(point, pairs[0], zero, pairs, pairs, row, square, np.int32(0))
+        pairs = Pairs(point, ring[0], square[0, 0], ring, ring, square[0], square, np.int32(0))
+        experts, gates = components
+        return components, Memory(pairs, (experts.blank_curvature(), gates.blank_curvature()))
 
-    def advance(self, memory: Memory, outcome: Outcome) -> tuple[Components, Memory]:
-        trial, (experts, gates), penalty = outcome.trial, outcome.gradient, outcome.penalty
+    def needs_moments(self, memory: Memory) -> Array:
+        age = memory.pairs.age
+        return (age < N_PLAIN_STEPS) | (lax.rem(age, np.int32(REFRESH_PERIOD)) == 0)
+
+    def advance(self, memory: Memory, evaluation: Evaluation) -> tuple[Components, Memory]:
+        trial, statistics, gradient, _, prior, _ = evaluation
+        experts, gates = trial
+        curvatures = lax.cond(
+            self.needs_moments(memory),
+            lambda: (
+                experts.curvature(statistics.expert_moments, prior.experts, self.exact),
+                gates.curvature(statistics.gates, statistics.gate_moments, prior.gates),
+            ),
+            lambda: memory.curvatures,
+        )
         # A variance that presses on its floor is no longer free.
-        pinned = (trial.experts.sharpness >= penalty.max_sharpness[None]) & (experts.sharpness > 0)
+        pinned = experts.log_diagonal >= prior.experts.max_log_diagonal[None]
+        pinned &= gradient.experts.log_diagonal > 0
 
-        def free(experts_and_gates: Components) -> Components:
-            experts, gates = experts_and_gates
-            sharpness = jnp.where(pinned, 0, experts.sharpness)
-            return Components(experts._replace(sharpness=sharpness), gates)
+        def free(change: Components) -> Components:
+            log_diagonal = jnp.where(pinned, 0, change.experts.log_diagonal)
+            return change._replace(experts=change.experts.with_log_diagonal(log_diagonal))
+
+        def cem_step(flat: Array) -> Array:
+            slope = unravel(flat)
+            step = Components(
+                experts.step(slope.experts, curvatures[0], statistics.experts, prior.experts),
+                gates.step(slope.gates, curvatures[1]),
+            )
+            return ravel_pytree(step)[0]
 
         point, unravel = ravel_pytree(trial)
-        gradient, _ = ravel_pytree(free(Components(experts, gates)))
-        memory, fall, curvature = _remember(memory, point, gradient)
+        slope, _ = ravel_pytree(free(gradient))
+        pairs, fall, curvature = _remember(memory.pairs, point, slope)
 
         # The two-loop recursion, as products with all pairs at once (Byrd, Nocedal, Schnabel).
-        alpha = matmul(memory.inverse, matmul(memory.steps, gradient))
-        precondition = preconditioner(trial, outcome.statistics, penalty)
-        inner, unit = jax.vmap(lambda flat: ravel_pytree(precondition(unravel(flat)))[0])(
-            jnp.stack([gradient - matmul(alpha, memory.falls), fall])
-        )
+        alpha = matmul(pairs.inverse, matmul(pairs.steps, slope))
+        inner, unit = jax.vmap(cem_step)(jnp.stack([slope - matmul(alpha, pairs.falls), fall]))
         inner *= jnp.where(curvature > 0, jnp.minimum(curvature / matmul(fall, unit), 100), 1)
-        beta = matmul(memory.curvatures * alpha - matmul(memory.falls, inner), memory.inverse)
-        direction = free(unravel(inner + matmul(beta, memory.steps)))
-        return jax.tree.map(jnp.add, trial, direction), memory
+        beta = matmul(pairs.curvatures * alpha - matmul(pairs.falls, inner), pairs.inverse)
+        direction = free(unravel(inner + matmul(beta, pairs.steps)))
+        return add(trial, direction), Memory(pairs, curvatures)
 
     def retreat(
-        self, memory: Memory, outcome: Outcome, current: Components, shortfall: Array
+        self, memory: Memory, evaluation: Evaluation, current: Components, shortfall: Array
     ) -> tuple[Components, Memory]:
         # The top of the parabola through both objectives and the slope at `current`.
-        slope = matmul(ravel_pytree(outcome.trial)[0] - memory.point, memory.gradient)
+        pairs = memory.pairs
+        slope = matmul(ravel_pytree(evaluation.trial)[0] - pairs.point, pairs.gradient)
         fraction = jnp.clip(jnp.nan_to_num(slope / (2 * (slope + shortfall))), 0.1, 0.45)
-        shorter = memory._replace(fraction=memory.fraction * fraction)
-        return blend(current, outcome.trial, fraction), shorter
+        shorter = memory._replace(pairs=pairs._replace(fraction=pairs.fraction * fraction))
+        return blend(current, evaluation.trial, fraction), shorter

@@ -1,20 +1,18 @@
 """CEM proper: a pass and a step for the experts, then a pass and a step for the gates."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cemjax import xp
-from cemjax.components import Components, Gates
-from cemjax.linalg import inverse_cholesky
-from cemjax.methods.protocol import Method, Outcome
-from cemjax.methods.steps import gate_curvature, gate_direction, maximize_experts
-from cemjax.priors import Penalty
-from cemjax.statistics import Probe, Statistics, Terms
-from cemjax.trees import select
-from cemjax.xp import Array
+from cemjax._backend import xp
+from cemjax._backend.trees import add, select
+from cemjax._backend.xp import Array
+from cemjax.methods.base import Evaluation, Method
+from cemjax.model.components import Components, Terms
+from cemjax.model.gates import GatePrior, Gates
 
 
 class GateStep(NamedTuple):
@@ -24,30 +22,31 @@ class GateStep(NamedTuple):
     gradient: Gates
 
     @classmethod
-    def newton(
-        cls, components: Components, statistics: Statistics, gradient: Gates, penalty: Penalty
-    ) -> "GateStep":
-        whitener = inverse_cholesky(gate_curvature(components, statistics, penalty))
-        return cls(gate_direction(gradient, whitener), gradient)
+    def newton(cls, evaluation: Evaluation) -> Self:
+        gates, statistics = evaluation.trial.gates, evaluation.statistics
+        curvature = gates.curvature(
+            statistics.gates, statistics.gate_moments, evaluation.prior.gates
+        )
+        return cls(gates.step(evaluation.gradient.gates, curvature), evaluation.gradient.gates)
 
-    def overshoot(self, g: Array, features: Array) -> Array:
+    def overshoot(self, x: Array, g: Array) -> Array:
         """(M,) sums over a block of how far each gate's part of Q falls below its tangent."""
-        rise = self.change.logits(features)
+        rise = self.change.logits(x)
         return jnp.where(g > 0, g * (jnp.expm1(rise) - rise), 0).sum(-1)
 
-    def gains(self, overshoot: Array, penalty: Penalty, n_inputs: int) -> Array:
-        """(M,) rises in each gate's part of Q plus its log prior, about the old mean gate."""
+    def falls(self, overshoot: Array, prior: GatePrior) -> Array:
+        """(M,) whether each gate's part of Q plus its log prior, about the old mean, is lower."""
         change = self.change.coefficients
-        restraint = 0.5 * penalty.gate_precisions(n_inputs, change.shape[-1]) * change
-        return (change * (self.gradient.coefficients - restraint)).sum(-1) - overshoot
+        restraint = 0.5 * prior.precisions(self.change) * change
+        return ~((change * (self.gradient.coefficients - restraint)).sum(-1) >= overshoot)
 
-    def halved(self, where: Array) -> "GateStep":
+    def scaled(self, where: Array, factor: float = 0.5) -> Self:
         change = self.change.coefficients
-        return self._replace(change=Gates(jnp.where(where[:, None], change / 2, change)))
+        change = jnp.where(where[:, None], factor * change, change)
+        return self._replace(change=self.change.replace(change))
 
     def apply(self, components: Components) -> Components:
-        moved = components.gates.coefficients + self.change.coefficients
-        return components._replace(gates=Gates(moved))
+        return components._replace(gates=add(components.gates, self.change))
 
 
 class Memory(NamedTuple):
@@ -57,36 +56,29 @@ class Memory(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Alternating(Method):
-    def start(self, components: Components, penalty: Penalty) -> tuple[Components, Memory]:
-        zero = Gates(xp.zeros_like(components.gates.coefficients))
+    def start(self, components: Components) -> tuple[Components, Memory]:
+        zero = jax.tree.map(xp.zeros_like, components.gates)
         return components, Memory(np.True_, GateStep(zero, zero))
 
-    def probe(self, memory: Memory, trial: Components) -> Probe:
-        def overshoot(terms: Terms) -> Array:
-            before = terms.logits - memory.step.change.logits(terms.features)
-            g = jnp.exp(before - before.max(0, keepdims=True))
-            g *= terms.weights[:1] / g.sum(0, keepdims=True)
-            return memory.step.overshoot(g, terms.features)
-
-        return overshoot
+    def extra_sums(self, memory: Memory, trial: Components, terms: Terms) -> Array:
+        x = terms.x.for_gates
+        g_before = jax.nn.softmax(terms.logits - memory.step.change.logits(x), axis=0)
+        return memory.step.overshoot(x, terms.weights[None] * g_before)
 
     def completes(self, memory: Memory) -> Array:
         return memory.moved_gates
 
-    def advance(self, memory: Memory, outcome: Outcome) -> tuple[Components, Memory]:
-        trial, statistics, gradient, _, penalty, _ = outcome
-        experts = maximize_experts(trial.experts, statistics, gradient.experts, penalty)
-        step = GateStep.newton(trial, statistics, gradient.gates, penalty)
-        trial = select(memory.moved_gates, trial._replace(experts=experts), step.apply(trial))
-        return trial, Memory(~memory.moved_gates, step)
+    def advance(self, memory: Memory, evaluation: Evaluation) -> tuple[Components, Memory]:
+        step = GateStep.newton(evaluation)
+        moves = evaluation.maximize_experts(), step.apply(evaluation.trial)
+        return select(memory.moved_gates, *moves), Memory(~memory.moved_gates, step)
 
     def retreat(
-        self, memory: Memory, outcome: Outcome, current: Components, shortfall: Array
+        self, memory: Memory, evaluation: Evaluation, current: Components, shortfall: Array
     ) -> tuple[Components, Memory]:
-        assert outcome.statistics.probed is not None
-        gains = memory.step.gains(outcome.statistics.probed, outcome.penalty, current.n_inputs)
+        falls = memory.step.falls(evaluation.statistics.extra, evaluation.prior.gates)
         # If every gate's Q rose, only rounding can have lowered the objective.
-        step = memory.step.halved(~(gains >= 0) | (gains >= 0).all())
-        shorter, _ = super().retreat(memory, outcome, current, shortfall)
+        step = memory.step.scaled(falls | ~falls.any())
+        shorter, _ = super().retreat(memory, evaluation, current, shortfall)
         trial = select(memory.moved_gates, step.apply(current), shorter)
         return trial, memory._replace(step=step)

@@ -8,15 +8,13 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from cemjax import xp
-from cemjax.bells import Bells, proper, to_bells, to_quadratic
-from cemjax.components import Components, GateKind, Gates, symmetric
-from cemjax.conversion import log_volume
-from cemjax.linalg import matmul
-from cemjax.methods.protocol import Method, Outcome
-from cemjax.methods.steps import maximize_experts, steadied
-from cemjax.priors import Penalty
-from cemjax.statistics import Probe
+from cemjax._backend import xp
+from cemjax._backend.linalg import add_diagonal, diagonal, matmul
+from cemjax.methods.base import Evaluation, Method
+from cemjax.model.components import Components, Terms
+from cemjax.model.curvature import Dense, jittered
+from cemjax.model.gates import FullGates, GateKind
+from cemjax.model.parameters import GaussianGates, log_volume
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,20 +27,18 @@ class JointEM(Method):
     penalizes_gates = False
     models_inputs = True
 
-    def start(self, components: Components, penalty: Penalty) -> tuple[Components, None]:
-        bells = to_bells(proper(components.quadratic))
+    def start(self, components: Components) -> tuple[Components, None]:
+        bells = GaussianGates.from_quadratic(components.gates.make_proper().quadratic)
         log_mass = xp.logsumexp(bells.log_alpha + log_volume(bells.Sigma))
-        gates = Gates.from_quadratic(
-            to_quadratic(bells._replace(log_alpha=bells.log_alpha - log_mass))
-        )
-        return components._replace(gates=gates), None
+        bells = bells._replace(log_alpha=bells.log_alpha - log_mass)
+        return components._replace(gates=FullGates.from_quadratic(bells.quadratic)), None
 
-    def probe(self, memory: None, trial: Components) -> Probe:
-        return lambda terms: matmul(terms.weights[0], terms.log_normalizer)
+    def extra_sums(self, memory: None, trial: Components, terms: Terms) -> Array:
+        return matmul(terms.weights, terms.log_normalizer)
 
-    def advance(self, memory: None, outcome: Outcome) -> tuple[Components, None]:
-        trial, statistics, gradient, _, penalty, _ = outcome
-        moments = steadied(symmetric(statistics.moments, trial.n_inputs + 1))
+    def advance(self, memory: None, evaluation: Evaluation) -> tuple[Components, None]:
+        moments = Dense.matrices(evaluation.statistics.expert_moments)
+        moments = add_diagonal(moments, jittered(diagonal(moments), 0))
         share = moments[:, 0, 0] / moments[:, 0, 0].sum()
 
         def pooled(values: Array) -> Array:
@@ -56,6 +52,6 @@ class JointEM(Method):
         Sigma = moments[:, 1:, 1:] - mu[:, :, None] * mu[:, None, :]
         if self.gate == "linear":
             Sigma = pooled(Sigma)
-        quadratic = to_quadratic(Bells(jnp.log(share) - log_volume(Sigma), mu, Sigma))
-        experts = maximize_experts(trial.experts, statistics, gradient.experts, penalty)
-        return Components(experts, Gates.from_quadratic(quadratic)), None
+        bells = GaussianGates(jnp.log(share) - log_volume(Sigma), mu, Sigma)
+        gates = FullGates.from_quadratic(bells.quadratic)
+        return evaluation.maximize_experts()._replace(gates=gates), None

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from cemjax.components import Components
-from cemjax.methods.protocol import Method, Outcome
-from cemjax.methods.steps import score
-from cemjax.priors import Penalty
+from cemjax._backend.trees import add
+from cemjax.methods.base import Evaluation, Method
+from cemjax.model.components import Components
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,11 +22,14 @@ class Gradient(Method):
     monotone = False
     searches = True
 
-    def start(self, components: Components, penalty: Penalty) -> tuple[Components, Any]:
+    def start(self, components: Components) -> tuple[Components, Any]:
         return components, self.optimizer.init(components)
 
-    def advance(self, memory: Any, outcome: Outcome) -> tuple[Components, Any]:
-        trial, statistics, gradient, objective, penalty, measure = outcome
+    def needs_moments(self, memory: Any) -> bool:
+        return False
+
+    def advance(self, memory: Any, evaluation: Evaluation) -> tuple[Components, Any]:
+        trial, statistics, gradient, objective, prior, measure = evaluation
         weight = statistics.weight[0]
 
         def loss(components: Components) -> Array:
@@ -39,13 +41,14 @@ class Gradient(Method):
                 )
             fixed = lax.stop_gradient(components)
             there = measure(fixed)
-            log_prior, slope = score(fixed, there, penalty)
+            log_prior, slope = fixed.score(there, prior)
             rise = optax.tree.vdot(slope, optax.tree.sub(components, fixed))
             return -(there.log_likelihood[0] + log_prior + rise) / weight
 
         descent = optax.tree.scale(-1 / weight, gradient)
-        updates, after = optax.with_extra_args_support(self.optimizer).update(
-            descent, memory, trial, value=-objective, grad=descent, value_fn=loss
-        )
+        with jax.numpy_dtype_promotion("standard"):  # optax mixes its step count with floats
+            updates, after = optax.with_extra_args_support(self.optimizer).update(
+                descent, memory, trial, value=-objective, grad=descent, value_fn=loss
+            )
         after = jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), after, memory)
-        return jax.tree.map(jnp.add, trial, updates), after
+        return add(trial, updates), after

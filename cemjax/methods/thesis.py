@@ -15,15 +15,12 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 
-from cemjax.bells import Bells, proper, to_bells, to_quadratic
-from cemjax.components import Components, Gates, symmetric
-from cemjax.linalg import identity_like, sandwich
-from cemjax.methods.protocol import Method, Outcome
-from cemjax.methods.steps import maximize_experts
-from cemjax.priors import Penalty
-from cemjax.statistics import Probe, Terms
-from cemjax.trees import select
-from cemjax.xp import Array
+from cemjax._backend.linalg import identity_like, sandwich, symmetric
+from cemjax._backend.trees import select
+from cemjax._backend.xp import Array
+from cemjax.methods.base import Evaluation, Method
+from cemjax.model.components import Components, Terms
+from cemjax.model.parameters import GaussianGates
 
 EXPERTS, ALPHA, MU, SIGMA = range(4)
 CELLS_PER_UNIT, LAST_RHO = 64, 32
@@ -61,49 +58,38 @@ class Thesis(Method):
 
     penalizes_gates = False
 
-    def start(self, components: Components, penalty: Penalty) -> tuple[Components, Array]:
-        return components.with_quadratic(proper(components.quadratic)), np.int32(EXPERTS)
+    def start(self, components: Components) -> tuple[Components, Array]:
+        return components._replace(gates=components.gates.make_proper()), np.int32(EXPERTS)
 
-    def probe(self, memory: Array, trial: Components) -> Probe:
-        log_alpha = to_bells(trial.quadratic).log_alpha[:, None]
-
-        def width(terms: Terms) -> Array:
-            # Linear gates leave their shared quadratic out of the logits, and so out of r.
-            logits = Gates.from_quadratic(trial.quadratic).logits(terms.features)
-            log_r = -terms.log_normalizer[None] - (logits - terms.logits)[:1]
-            rho = jnp.sqrt(2 * jnp.maximum(log_alpha - logits, 0))
-            w = jnp.exp(log_r + log_alpha + log_width(memory == SIGMA, rho))
-            w = jnp.where(terms.weights[:1] > 0, terms.weights[:1] * w, 0)
-            return (w + jnp.where(memory == MU, terms.h / 2, 0)).sum(-1)
-
-        return width
+    def extra_sums(self, memory: Array, trial: Components, terms: Terms) -> Array:
+        """(M,) sums of the width w."""
+        log_alpha = GaussianGates.from_quadratic(trial.gates.quadratic).log_alpha[:, None]
+        shared = trial.gates.shared_term(terms.x.for_gates)
+        log_r = -terms.log_normalizer[None] - shared
+        rho = jnp.sqrt(2 * jnp.maximum(log_alpha - terms.logits - shared, 0))
+        w = jnp.exp(log_r + log_alpha + log_width(memory == SIGMA, rho))
+        w = jnp.where(terms.weights[None] > 0, terms.weights[None] * w, 0)
+        return (w + jnp.where(memory == MU, terms.h / 2, 0)).sum(-1)
 
     def completes(self, memory: Array) -> Array:
         return memory == EXPERTS
 
-    def advance(self, memory: Array, outcome: Outcome) -> tuple[Components, Array]:
-        trial, statistics, gradient, _, penalty, _ = outcome
-        assert statistics.probed is not None
-        size = trial.n_inputs + 1
-        log_alpha, mu, Sigma = to_bells(trial.quadratic)
+    def advance(self, memory: Array, evaluation: Evaluation) -> tuple[Components, Array]:
+        gates, statistics = evaluation.trial.gates, evaluation.statistics
+        log_alpha, mu, Sigma = GaussianGates.from_quadratic(gates.quadratic)
 
-        h, surplus = statistics.counts, statistics.gate_gradient
+        h, surplus = statistics.experts.counts, statistics.gates.T
         gain = jnp.log((h + 1e-12) / (jnp.maximum(h - surplus[:, 0], 0) + 1e-12))
         # Sum (h - g) [1; x - mu][1; x - mu]', over twice the width.
-        unread = statistics.moments.shape[-1] - surplus.shape[-1]
-        surplus = symmetric(jnp.pad(surplus, ((0, 0), (0, unread))), size)
+        surplus = symmetric(surplus, gates.n_inputs + 1, gates.terms(gates.n_inputs))
         centring = identity_like(surplus).at[:, 1:, 0].set(-mu)
-        pull = sandwich(centring, surplus) / (2 * statistics.probed[:, None, None] + 1e-12)
-        bells = Bells(
+        pull = sandwich(centring, surplus) / (2 * statistics.extra[:, None, None] + 1e-12)
+        bells = GaussianGates(
             log_alpha + jnp.where(memory == ALPHA, gain, 0),
             mu + jnp.where(memory == MU, pull[:, 1:, 0], 0),
             Sigma + jnp.where(memory == SIGMA, pull[:, 1:, 1:], 0),
         )
-        experts = maximize_experts(trial.experts, statistics, gradient.experts, penalty)
-        trial = select(
-            memory == EXPERTS,
-            trial._replace(experts=experts),
-            trial.with_quadratic(to_quadratic(bells)),
-        )
-        last = {"constant": ALPHA, "linear": MU, "full": SIGMA}[trial.gate]
+        moved = evaluation.trial._replace(gates=gates.from_quadratic(bells.quadratic))
+        last = {"constant": ALPHA, "linear": MU, "full": SIGMA}[gates.kind]
+        trial = select(memory == EXPERTS, evaluation.maximize_experts(), moved)
         return trial, (memory + 1) % (last + 1)

@@ -1,0 +1,1 @@
+"""What the other layers stand on: arrays, matrices, trees, keys and the hardware."""

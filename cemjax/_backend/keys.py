@@ -1,0 +1,59 @@
+"""Keys and seeds, in a form that the host can hold and stack without compiling anything."""
+
+import dataclasses
+import numbers
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cemjax._backend.trees import is_traced
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Key:
+    """The words of a JAX key, and the name of its generator."""
+
+    words: Any
+    impl: str = dataclasses.field(default="threefry2x32", metadata={"static": True})
+
+    @property
+    def typed(self) -> jax.Array:
+        return jax.random.wrap_key_data(self.words, impl=self.impl)
+
+    def fold_in(self, index: Any) -> Self:
+        words = jax.random.key_data(jax.random.fold_in(self.typed, index))
+        return dataclasses.replace(self, words=words)
+
+    def generator(self, *path: int) -> np.random.Generator:
+        """Random numbers for the host."""
+        return np.random.default_rng([*self.words.tolist(), *path])
+
+
+def read_key(key: Any) -> Key:
+    """From a key of any kind, or a seed."""
+    if isinstance(key, numbers.Integral):
+        high = int(key) >> 32 if int(key) >= 0 else 0
+        return Key(np.array([high % 2**32, int(key) % 2**32], np.uint32))  # as jax.random.key
+    if isinstance(key, jax.Array | np.ndarray):
+        if key.dtype == np.uint32 and key.ndim == 1:
+            key = jax.random.wrap_key_data(
+                jnp.asarray(key), impl="threefry2x32" if len(key) == 2 else None
+            )
+        elif jnp.issubdtype(key.dtype, jnp.integer) and key.ndim == 0:
+            key = jax.random.key(key, impl="threefry2x32")
+        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
+            words = jax.random.key_data(key)
+            return Key(
+                words if is_traced(words) else np.asarray(words), str(jax.random.key_impl(key))
+            )
+    raise ValueError(f"key must be one JAX key or an integer seed; got {type(key).__name__}.")
+
+
+@partial(jax.jit, static_argnums=2)
+def uniform(key: Key, index: Any, shape: tuple[int, ...]) -> jax.Array:
+    """Float32 draws from (0, 1]. A longer first axis keeps the earlier draws as they were."""
+    return 1 - jax.random.uniform(key.fold_in(index).typed, shape, np.float32)

@@ -1,0 +1,1 @@
+"""The input edge: from what users hold to checked rows."""

@@ -1,0 +1,1 @@
+"""Running a fit: every entry point finds a source of rows, and hands it to `solve`."""

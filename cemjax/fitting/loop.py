@@ -1,0 +1,237 @@
+"""The one place that accepts trials, records progress and stops. Sources only supply sums."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from cemjax._backend import xp
+from cemjax._backend.trees import blend, put, select
+from cemjax._backend.xp import Array
+from cemjax.data.rows import Rows
+from cemjax.fitting.options import StaticOptions
+from cemjax.fitting.statistics import block_statistics, sum_blocks
+from cemjax.fitting.status import RUNNING, Status
+from cemjax.methods.base import Evaluation
+from cemjax.model.components import Components, ResolvedPrior, Statistics
+from cemjax.preparation.scaling import Preprocessing
+
+WINDOW = 10
+"""Convergence is judged over this many iterations, since a single one can gain next to nothing."""
+
+PATIENCE = 20
+"""Iterations without a better validation score before stopping."""
+
+MAX_REJECTIONS = 40
+N_TEMPERATURES, ITERATIONS_PER_TEMPERATURE = 8, 2
+
+
+class Problem(NamedTuple):
+    """What stays fixed during a fit."""
+
+    preprocessing: Preprocessing
+    prior: ResolvedPrior
+    tol: Array
+    is_map: Array
+
+
+class Iterate(NamedTuple):
+    """An accepted model and its figures, for each row, in whitened units."""
+
+    components: Components
+    objective: Array
+    log_likelihood: Array  # (1 or 2,): on the training rows, then on any held out
+    weight: Array  # of the training rows
+    counts: Array  # (M,)
+    n_iter: Array
+
+
+class Annealing(NamedTuple):
+    origin: Components
+    first_beta: Array
+    stage: Array
+
+    @property
+    def beta(self) -> Array:
+        """Rises geometrically, to exactly 1 in the fit proper."""
+        return self.first_beta ** (1 - self.stage.astype(self.first_beta.dtype) / N_TEMPERATURES)
+
+
+class State(NamedTuple):
+    trial: Components
+    memory: Any
+    current: Iterate
+    best: Iterate | None  # by the held-out rows, if they are to stop the fit
+    history: Array  # (max_iter + 1, 3): objective, log-likelihood, passes
+    n_passes: Array
+    n_rejections: Array
+    status: Array
+    annealing: Annealing | None
+
+    @property
+    def chosen(self) -> Iterate:
+        """What the fit would return now."""
+        return self.best or self.current
+
+
+def measure(
+    static: StaticOptions, state: State, rows: Rows, n_rows: Any, trial: Components | None = None
+) -> Statistics:
+    """A pass over whitened `rows`, of which all after `n_rows` are padding."""
+    method, memory = static.method, state.memory
+    components = state.trial if trial is None else trial
+    beta = 1.0 if state.annealing is None else state.annealing.beta
+    moments = trial is None and method.needs_moments(memory)
+
+    def of_block(block: Rows) -> Statistics:
+        terms = components.evaluate(block.x, block.y, block.counts, beta)
+        statistics = block_statistics(components, terms, block.weights, moments, method.exact)
+        return statistics._replace(extra=method.extra_sums(memory, components, terms))
+
+    return sum_blocks(of_block, rows, static.block_rows, n_rows)
+
+
+def iterate(
+    static: StaticOptions,
+    rows: Rows,
+    prior: ResolvedPrior,
+    tol: Array,
+    state: State,
+    n_rows: Any = None,
+    until: Any = None,
+) -> State:
+    """Alternate passes and updates until the fit stops, or has made `until` passes."""
+
+    def unfinished(state: State) -> Array:
+        running = state.status == RUNNING
+        return running if until is None else running & (state.n_passes < until)
+
+    def step(state: State) -> State:
+        measure_at = partial(measure, static, state, rows, n_rows)
+        return update(static, state, measure_at(), prior, tol, measure_at)
+
+    return lax.while_loop(unfinished, step, state)
+
+
+def start(
+    static: StaticOptions, components: Components, prior: ResolvedPrior, n_scores: int, beta: Array
+) -> State:
+    """The state before the first pass, which evaluates the start as iteration 0."""
+    trial, memory = static.method.start(components.floored(prior))
+    dtype = components.gates.coefficients.dtype
+    nowhere = Iterate(
+        trial,
+        objective=np.full((), -np.inf, dtype),
+        log_likelihood=np.full(n_scores, -np.inf, dtype),
+        weight=np.zeros((), dtype),
+        counts=np.zeros(static.architecture.n_components, dtype),
+        n_iter=np.int32(-1),
+    )
+    return State(
+        trial,
+        memory,
+        current=nowhere,
+        best=nowhere if static.stops_early else None,
+        history=xp.zeros_like(trial.gates.coefficients, shape=(static.max_iter + 1, 3)),
+        n_passes=np.int32(0),
+        n_rejections=np.int32(0),
+        status=np.int32(RUNNING),
+        annealing=Annealing(trial, beta.astype(dtype), np.int32(0)) if static.anneals else None,
+    )
+
+
+def update(
+    static: StaticOptions,
+    state: State,
+    statistics: Statistics,
+    prior: ResolvedPrior,
+    tol: Array,
+    measure_at: Callable[[Components], Statistics] | None = None,
+) -> State:
+    """Judge the trial by its `statistics`, and propose the next."""
+    method, last, weight = static.method, state.current, statistics.weight[0]
+    log_prior, gradient = state.trial.score(statistics, prior)
+    of_inputs: Array = statistics.extra if method.models_inputs else 0
+    objective = (statistics.log_likelihood[0] + of_inputs + log_prior) / weight
+
+    accepted = jnp.isfinite(objective)
+    if method.monotone:
+        # A fall within rounding is no evidence against a trial.
+        rounding = 4 * jnp.finfo(objective.dtype).eps * (1 + abs(objective))
+        accepted &= objective >= last.objective - rounding
+    evaluation = Evaluation(state.trial, statistics, gradient, objective, prior, measure_at)
+    trial, memory = lax.cond(
+        accepted,
+        lambda: method.advance(state.memory, evaluation),
+        lambda: method.retreat(
+            state.memory, evaluation, last.components, (last.objective - objective) * weight
+        ),
+    )
+
+    def unless_padding(new: Array, old: Array) -> Array:
+        return jnp.where(prior.active.reshape((-1,) + (1,) * (new.ndim - 1)), new, old)
+
+    completed = accepted & method.completes(state.memory)
+    reached = Iterate(
+        state.trial,
+        objective,
+        statistics.log_likelihood / statistics.weight,
+        weight,
+        statistics.experts.counts,
+        last.n_iter + completed.astype(jnp.int32),
+    )
+    if (best := state.best) is not None:
+        best = select(
+            completed & ~(reached.log_likelihood[1] < best.log_likelihood[1]), reached, best
+        )
+    n_passes = state.n_passes + 1
+    entry = jnp.stack(
+        [reached.objective, reached.log_likelihood[0], n_passes.astype(objective.dtype)]
+    )
+    # Until an iteration completes, its slot in the history is scratch space.
+    state = state._replace(
+        trial=jax.tree.map(unless_padding, trial.floored(prior), state.trial),
+        memory=memory,
+        current=select(accepted, reached, last),
+        best=best,
+        history=put(state.history, last.n_iter + 1, entry),
+        n_passes=n_passes,
+        n_rejections=jnp.where(accepted, 0, state.n_rejections + 1),
+    )
+    state = state._replace(status=_status(static, state, completed, tol))
+    return state if state.annealing is None else _cool(static, state, state.annealing, prior)
+
+
+def _status(static: StaticOptions, state: State, completed: Array, tol: Array) -> Array:
+    n_iter = state.current.n_iter
+    size = min(WINDOW, static.max_iter) + 1
+    recent = lax.dynamic_slice_in_dim(state.history, n_iter + 1 - size, size)[:, 0]
+    settled = completed & (n_iter >= WINDOW) & (recent.max() - recent.min() < WINDOW * tol)
+    endings = {
+        Status.NUMERICAL_FAILURE: (n_iter < 0) | (state.n_rejections >= MAX_REJECTIONS),
+        Status.CONVERGED: settled,
+        Status.STOPPED_EARLY: n_iter - state.chosen.n_iter >= PATIENCE,
+        Status.MAX_ITER: n_iter >= static.max_iter,
+    }
+    status = jnp.int32(RUNNING)
+    for ending, holds in reversed(endings.items()):
+        status = jnp.where(holds, jnp.int32(ending), status)
+    return status
+
+
+def _cool(static: StaticOptions, state: State, annealing: Annealing, prior: ResolvedPrior) -> State:
+    """After a few iterations at one temperature, start afresh at the next."""
+    done = (state.current.n_iter >= ITERATIONS_PER_TEMPERATURE) | (state.status != RUNNING)
+    # Heat makes components identical; a trace of the start lets them part again.
+    components = blend(state.current.components, annealing.origin, 0.1)
+    fresh = start(
+        static, components, prior, len(state.current.log_likelihood), annealing.first_beta
+    )
+    fresh = fresh._replace(
+        n_passes=state.n_passes, annealing=annealing._replace(stage=annealing.stage + 1)
+    )
+    return select(done & (annealing.stage < N_TEMPERATURES), fresh, state)

@@ -1,0 +1,160 @@
+"""What a fit returns."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax import Array
+
+from cemjax._backend import xp
+from cemjax._backend.linalg import about_mean
+from cemjax._backend.trees import in_float64, is_traced
+from cemjax.fitting.loop import Problem, State
+from cemjax.fitting.options import StaticOptions
+from cemjax.fitting.status import Status
+from cemjax.fitting.summary import Summary, summarize_fit
+from cemjax.model.columns import Flat, Names
+from cemjax.model.gates import Gates
+from cemjax.model.model import Model
+from cemjax.model.parameters import Joint, join
+
+EMPTY = 0.1
+"""A component that explains fewer rows than this has emptied."""
+
+
+class History(NamedTuple):
+    """(max_iter + 1,) each. Entry 0 is the start, after any annealing; the last value repeats."""
+
+    objective: Array
+    log_likelihood: Array
+    n_passes: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class FitResult:
+    """A fitted model and its figures. In a batch, every field has a leading axis.
+
+    Attributes:
+        log_likelihood: the mean of log p(y | x) over the training rows, in the user's units.
+        objective: what the method raised, for each row: the log-likelihood plus the log prior.
+            For "em" that is the joint log-likelihood.
+        validation_log_likelihood: the mean over the validation rows, if there were any.
+        n_iter: the iteration that gave the model.
+        n_passes: passes over the data made by the start that won.
+        status: an int32 to compare with `Status`.
+        shares: (M,) the share of the training rows that each component explains.
+        n_rows: the total weight of the training rows.
+        is_map: whether a prior shaped the fit. If so, `bic` and `aic` are evaluated at the MAP
+            estimate, and not at the maximum of the likelihood that their theory assumes.
+    """
+
+    model: Model
+    log_likelihood: Array
+    objective: Array
+    validation_log_likelihood: Array | None
+    history: History
+    n_iter: Array
+    n_passes: Array
+    status: Array
+    converged: Array
+    shares: Array
+    n_rows: Array
+    bic: Array
+    aic: Array
+    is_map: Array
+    _merit: Array  # by which starts are ranked
+    _joint_gates: Gates | None
+
+    @property
+    def message(self) -> Any:
+        """The status in words, with advice; a list for a batch."""
+        return np.vectorize(lambda code: Status(code).message, [object])(self.status).tolist()
+
+    @property
+    def joint(self) -> Joint | None:
+        """For `method="em"`, the mixture over [x; y] of Eq. 7.13, in the user's units."""
+        if self._joint_gates is None:
+            return None
+        theta = dataclasses.replace(self.model, gates=self._joint_gates).parameters()
+        return in_float64(join, theta)
+
+    def summary(self) -> Summary:
+        """A report of the components, in the user's units and column names."""
+        if self.model.batch_shape:
+            raise ValueError("summary describes one fit. Take one from the batch: result[i].")
+        return summarize_fit(self)
+
+    def labelled(self, flat: Flat, names: Names) -> Self:
+        """With the layout and column names of the data attached to the model."""
+        return dataclasses.replace(self, model=self.model.labelled(flat, names))
+
+    def __len__(self) -> int:
+        return len(self.status)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> Self:
+        index = np.arange(len(self))[index]  # JAX would clamp an index past the end
+        if is_traced(self):
+            return jax.tree.map(lambda leaf: leaf[index], self)
+        chosen = jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf)[index], self))
+        return chosen.labelled(self.model.flat, self.model.names)
+
+    def __repr__(self) -> str:
+        if not isinstance(self.status, Array | np.ndarray) or is_traced(self):
+            return f"FitResult({self.model})"
+        if self.model.batch_shape:
+            return f"FitResult({self.model}, converged={np.sum(np.asarray(self.converged))})"
+        return (
+            f"FitResult({self.model}, log_likelihood={float(self.log_likelihood):.5g}, "
+            f"n_iter={int(self.n_iter)}, status={Status(int(self.status)).name})"
+        )
+
+
+def finish(static: StaticOptions, problem: Problem, state: State) -> FitResult:
+    """The best model of a stopped fit, and its figures in the user's units."""
+    best, units, active = state.chosen, problem.preprocessing, problem.prior.active
+    n_rows, (experts, held) = best.weight, best.components
+    gates = held
+    if static.method.models_inputs:
+        gates = static.architecture.gates.from_quadratic(held.quadratic)
+    elif static.method.penalizes_gates and not held.shares_sigma:
+        # As bells, the gates export as they are, so Q between a model and its export is zero.
+        gates = held.replace(
+            held.coefficients - about_mean(held.coefficients, active)[1]
+        ).narrowed()
+    model = Model(experts, gates, units.whitening)
+
+    jacobian = units.whitening.y.log_jacobian
+    gained = jacobian + units.log_volume if static.method.models_inputs else jacobian
+    n_iter = xp.maximum(best.n_iter, 0)
+    history = state.history[xp.minimum(np.arange(static.max_iter + 1, dtype=np.int32), n_iter)]
+    scores = best.log_likelihood + jacobian
+
+    emptied = (state.status == Status.CONVERGED) & (active & (best.counts < EMPTY)).any()
+    status = xp.where(emptied, np.int32(Status.EMPTY_COMPONENT), state.status)
+    merit = scores[1] if static.stops_early else best.objective
+    deviance = -2 * n_rows * scores[0]
+    return FitResult(
+        model=model,
+        log_likelihood=scores[0],
+        objective=best.objective + gained,
+        validation_log_likelihood=scores[1] if len(scores) > 1 else None,
+        history=History(
+            history[:, 0] + gained, history[:, 1] + jacobian, history[:, 2].astype(np.int32)
+        ),
+        n_iter=n_iter,
+        n_passes=state.n_passes,
+        status=status,
+        converged=status <= Status.STOPPED_EARLY,
+        shares=best.counts / best.counts.sum(),
+        n_rows=n_rows,
+        bic=deviance + model.n_parameters * xp.log(n_rows),
+        aic=deviance + 2 * model.n_parameters,
+        is_map=problem.is_map,
+        _merit=xp.where((status < Status.NUMERICAL_FAILURE) & ~xp.isnan(merit), merit, -np.inf),
+        _joint_gates=held if static.method.models_inputs else None,
+    )

@@ -1,0 +1,202 @@
+"""Cross-validation and the bootstrap: many fits that weight one copy of the data differently."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Unpack
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from cemjax._backend.hardware import bucket
+from cemjax._backend.keys import read_key
+from cemjax._backend.progress import progress_bar
+from cemjax._backend.trees import take
+from cemjax.data.checks import Data, read_on_host
+from cemjax.data.folds import number_groups, random_folds
+from cemjax.data.packing import choose_origin, pack
+from cemjax.fitting import batching
+from cemjax.fitting.batching import Batch, Group
+from cemjax.fitting.options import Options, count, read_options
+from cemjax.fitting.reports import report_outliers
+from cemjax.fitting.result import FitResult
+from cemjax.fitting.sources import DeviceRows
+from cemjax.fitting.status import Status, warn_unless_converged
+from cemjax.model.model import Model
+from cemjax.preparation.outliers import OutlierLimits
+
+
+class CrossValidation(NamedTuple):
+    """Held-out scores of C candidates on K folds.
+
+    Attributes:
+        n_components: (C,) the candidates.
+        scores: (C, K) mean log-likelihoods of the held-out rows, in the user's units.
+        status: (C, K) of each fit.
+        folds: (N,) the fold that holds out each row.
+        best: the candidate whose held-out rows score highest in all.
+    """
+
+    n_components: np.ndarray
+    scores: np.ndarray
+    status: np.ndarray
+    folds: np.ndarray
+    best: int
+
+    def __repr__(self) -> str:
+        means = zip(self.n_components, self.scores.mean(-1))
+        listed = ", ".join(f"{size}: {score:.4g}" for size, score in means)
+        return f"CrossValidation(best={self.best}, mean scores={{{listed}}})"
+
+
+def cross_validate(
+    key: ArrayLike,
+    x: Any,
+    y: Any,
+    n_components: int | Sequence[int],
+    folds: Any = 5,
+    *,
+    groups: Any = None,
+    weights: Any = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+    **options: Unpack[Options],
+) -> CrossValidation:
+    """Score each number of components on held-out rows, which no stage of a fit sees.
+
+    The fit for fold k uses `jax.random.fold_in(key, k)`.
+
+    Args:
+        folds: a count of random folds, or a label for each row.
+        groups: a label for each row. Random folds then keep each group together.
+        **options: as for `fit`. A `mesh` splits the fits over its devices.
+    """
+    data = read_on_host(x, y, weights)
+    sizes = np.array([count("n_components", size) for size in np.ravel(n_components).tolist()])
+    if len(sizes) == 0:
+        raise ValueError("n_components must list at least one candidate.")
+    fold_of = _folds(key, data, folds, groups)
+    n_folds, shared = fold_of.max() + 1, _SharedRows(key, data, batch_size)
+
+    def split(fold: int) -> np.ndarray:
+        return np.stack([fold_of != fold, fold_of == fold])
+
+    def group_of(numbers: np.ndarray) -> Group:
+        group = shared.group(numbers, np.repeat(sizes, n_folds), n_folds, split, options)
+
+        def scores_of(numbers: np.ndarray, n_wanted: int) -> Any:
+            result, outliers = group.run(numbers, n_wanted)
+            return result.validation_log_likelihood, result.status, outliers
+
+        return group._replace(run=scores_of)
+
+    # Candidates within a factor of about four share one program, padded to the largest.
+    classes = np.repeat(np.log2(np.maximum(sizes - 1, 2) / 2) // 2, n_folds)
+    groups_of_fits = [
+        group_of(np.flatnonzero(classes == each)) for each in np.unique(classes)[::-1]
+    ]
+    with progress_bar(progress, "fits", len(classes)) as tick:
+        *found, outliers = batching.run_groups(groups_of_fits, tick, options.get("mesh") is None)
+    scores, status = found[0].reshape(-1, n_folds).astype(float), found[1].reshape(-1, n_folds)
+    shared.report(outliers)
+    # A spare component that empties is only a candidate too large, which its score shows.
+    warn_unless_converged(np.where(status == Status.EMPTY_COMPONENT, Status.CONVERGED, status))
+    shares = np.bincount(fold_of, data.weights)
+    totals = np.where((status < Status.NUMERICAL_FAILURE).all(-1), scores @ shares, -np.inf)
+    return CrossValidation(sizes, scores, status, fold_of, int(sizes[np.nanargmax(totals)]))
+
+
+def bootstrap(
+    key: ArrayLike,
+    model: Model,
+    x: Any,
+    y: Any,
+    n_resamples: int,
+    *,
+    groups: Any = None,
+    weights: Any = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+    **options: Unpack[Options],
+) -> FitResult:
+    """Refit `model` to resamples of the rows. Each starts at `model`, so labels do not switch.
+
+    Args:
+        groups: a label for each row. Whole groups are then resampled.
+        weights: (N,) weights that rows take with them into a resample.
+        **options: as for `fit`. Give the `prior` and `method` that `model` was fitted with.
+
+    Returns:
+        A batched result; `result.model.parameters()` has a leading axis of `n_resamples`.
+    """
+    data, n_resamples = read_on_host(x, y, weights), count("n_resamples", n_resamples)
+    if not isinstance(model, Model):
+        raise ValueError(
+            f"model must be a Model, such as result.model; got {type(model).__name__}."
+        )
+    group_of, n_groups = number_groups(data, groups)
+    shared, host_key = _SharedRows(key, data, batch_size), read_key(key)
+
+    def resample(index: int) -> np.ndarray:
+        draws = host_key.generator(index).integers(n_groups, size=n_groups)
+        return np.bincount(draws, minlength=n_groups)[group_of][None]
+
+    sizes, options["init"] = np.full(n_resamples, model.n_components), model
+    fits = shared.group(np.arange(n_resamples), sizes, n_resamples, resample, options)
+    with progress_bar(progress, "fits", n_resamples) as tick:
+        result, outliers = batching.run_groups([fits], tick, options.get("mesh") is None)
+    shared.report(outliers)
+    warn_unless_converged(result.status)
+    return jax.device_put(result).labelled(data.flat, data.names)
+
+
+class _SharedRows:
+    """One copy of the rows, for fits that differ in their weights and their sizes."""
+
+    def __init__(self, key: ArrayLike, data: Data, batch_size: int | None) -> None:
+        self.key, self.data, self.batch_size = key, data, batch_size
+        self.origin = choose_origin(data)
+        rows = pack([data], self.origin, bucket(data.n_rows))
+        DeviceRows(rows, data=(data, self.origin)).summarize()  # for its checks
+        self.rows, self.weights = jax.device_put(take(rows, None)), rows.weights
+
+    def group(
+        self,
+        numbers: np.ndarray,
+        sizes: np.ndarray,
+        period: int,
+        factors: Callable[[int], np.ndarray],
+        options: Options,
+    ) -> Group:
+        """Fit i has `sizes[i]` components, and weights times (1 or 2, N) `factors(i % period)`."""
+        n_rows, capacity = self.data.n_rows, self.weights.shape[-1]
+        static, traced = read_options(
+            self.key, self.data, sizes[numbers].max(), options, self.origin
+        )
+        traced = batching.with_batch_axis(traced, 1)
+
+        def load(numbers: np.ndarray) -> Batch:
+            which = (numbers % period).astype(np.int32)
+            scaled = np.stack([factors(k) for k in which.tolist()]).astype(self.origin.dtype)
+            scaled = np.pad(scaled, ((0, 0), (0, 0), (0, capacity - n_rows))) * self.weights
+            sized = traced._replace(n_active=sizes[numbers].astype(np.int32))
+            return Batch(
+                self.rows.replace(weights=scaled), sized, which, np.full(1, n_rows, np.int32)
+            )
+
+        return batching.group_of_fits(static, numbers, load, capacity, self.batch_size)
+
+    def report(self, outliers: OutlierLimits) -> None:
+        first = take(outliers, outliers.drops[:, 0].argmax())
+        report_outliers([self.data], self.origin, first._replace(drops=first.drops[:1]))
+
+
+def _folds(key: ArrayLike, data: Data, folds: Any, groups: Any) -> np.ndarray:
+    if np.ndim(folds) > 0:
+        fold_of, n_folds = number_groups(data, folds, "folds")
+        if n_folds < 2 or groups is not None:
+            raise ValueError("folds must have two or more labels, and cannot go with groups.")
+        return fold_of
+    n_folds, (group_of, n_groups) = count("folds", folds, least=2), number_groups(data, groups)
+    if n_groups < n_folds:
+        raise ValueError(f"folds is {n_folds}, but there are only {n_groups} rows or groups.")
+    return random_folds(read_key(key).generator(), group_of, n_folds)

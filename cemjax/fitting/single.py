@@ -1,0 +1,187 @@
+"""`fit` and `initialize`: one data set, in memory."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeVar, Unpack
+
+import jax
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from cemjax._backend.hardware import bucket
+from cemjax._backend.progress import progress_bar
+from cemjax._backend.trees import is_traced, under_trace
+from cemjax.data.checks import Data, read, read_validation, require_rows
+from cemjax.data.packing import choose_origin, pack
+from cemjax.data.rows import Rows
+from cemjax.fitting.options import Options, StaticOptions, TracedOptions, read_options
+from cemjax.fitting.reports import report_outliers
+from cemjax.fitting.result import FitResult
+from cemjax.fitting.solve import Solution, prepare, solve
+from cemjax.fitting.sources import DeviceRows, HostChunks, RowSource, over_mesh, place
+from cemjax.fitting.status import Status, warn_unless_converged
+from cemjax.model.model import Model
+
+T = TypeVar("T")
+
+WORTH_THREADS = 5e7
+"""Operations in a pass from which sharing it among CPU cores repays the cost of a host loop."""
+
+
+def fit(
+    key: ArrayLike,
+    x: Any,
+    y: Any,
+    n_components: int,
+    *,
+    weights: Any = None,
+    validation: tuple[Any, Any] | None = None,
+    progress: bool | None = None,
+    **options: Unpack[Options],
+) -> FitResult:
+    """Fit p(y | x) as a mixture of `n_components` linear experts under Gaussian gates.
+
+    Works under `jax.jit` and `jax.vmap`, where the data, `key`, `prior`, `tol`, `init` and `anneal`
+    may be traced. Bad traced values then give `Status.INVALID_INPUT`.
+
+    Args:
+        key: a JAX key or an integer seed.
+        x: (N, Dx) or (N,).
+        y: (N, Dy) or (N,).
+        weights: (N,) row counts. A row of weight 0 is absent, whatever it holds. Weights that
+            average less than 1 are scaled up to average 1.
+        validation: rows (x, y) by which to stop early, and to choose the iteration and start.
+        progress: whether to show a bar; by default, on long fits in a terminal or notebook.
+
+    Keyword Args:
+        gate: "full", "linear" or "constant"; by default that of `init`, or else "full".
+        method: "accelerated" (the default), "cem", "thesis", "em", or an optax optimiser.
+        prior: by default `Prior()`. "thesis" and "em" ignore its gate terms.
+        n_init: how many starts to try; by default 1. The one with the best objective is returned.
+        max_iter: the most iterations from each start; by default 1000.
+        tol: stop when ten iterations gain less than this each, for each row; by default 1e-5.
+            0 never stops.
+        init: a model to start from, in place of `n_init` starts.
+        anneal: a first inverse temperature in (0, 1], raised to 1 before the fit proper.
+        mesh: devices over which to split the rows.
+
+    Raises:
+        ValueError: naming the argument that is wrong, and why.
+
+    Example:
+        >>> import numpy as np, cemjax
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.uniform(-3, 3, 2000)
+        >>> result = cemjax.fit(0, x, abs(x) + 0.1 * rng.normal(size=2000), 2)
+        >>> np.sort(result.model.parameters().Gamma.ravel()).round(1)
+        array([-1.,  1.])
+    """
+    return fit_data(key, read(x, y, weights), n_components, validation, progress, **options)
+
+
+def fit_data(
+    key: ArrayLike,
+    data: Data,
+    n_components: Any,
+    validation: Any = None,
+    progress: bool | None = None,
+    **options: Unpack[Options],
+) -> FitResult:
+    """`fit`, for rows that have been `read`."""
+    pieces = [data, *read_validation(validation, data)]
+    static, traced = _read(key, pieces, n_components, options)
+    with progress_bar(progress, "passes") as tick:
+        solution = _with_source(solve, static, traced, pieces, tick)
+    return conclude(solution, data, pieces, traced.origin)
+
+
+def initialize(
+    key: ArrayLike,
+    x: Any,
+    y: Any,
+    n_components: int,
+    *,
+    weights: Any = None,
+    **options: Unpack[Options],
+) -> Model:
+    """The model from which `fit`, with the same options, makes its first start."""
+    data = read(x, y, weights)
+    static, traced = _read(key, [data], n_components, options)
+    model = jax.device_put(_with_source(_first_start, static, traced, [data]))
+    return model.labelled(data.flat, data.names)
+
+
+def conclude(solution: Solution, layout: Data, pieces: Iterable[Data], origin: Any) -> FitResult:
+    """Say what the user should know of one fit. `pieces` are read only to name far rows."""
+    result = solution.result
+    if not is_traced(result):
+        if np.asarray(result.status) == Status.INVALID_INPUT:
+            raise ValueError("x, y and weights must be finite, and some weights positive.")
+        report_outliers(pieces, origin, jax.tree.map(np.asarray, solution.outliers))
+        warn_unless_converged(result.status)
+        result = result if isinstance(result.status, jax.Array) else jax.device_put(result)
+    return result.labelled(layout.flat, layout.names)
+
+
+def _read(
+    key: ArrayLike, pieces: Sequence[Data], n_components: int, options: Options
+) -> tuple[StaticOptions, TracedOptions]:
+    origin = choose_origin(pieces[0])
+    both = read_options(key, pieces[0], n_components, options, origin, stops_early=len(pieces) > 1)
+    require_rows(pieces[0])
+    return both
+
+
+def _first_start(static: StaticOptions, traced: TracedOptions, source: RowSource) -> Model:
+    problem, start = prepare(static, traced, source)
+    return Model(*start(np.int32(0)).trial, problem.preprocessing.whitening)
+
+
+def _with_source(
+    function: Callable[..., T],
+    static: StaticOptions,
+    traced: TracedOptions,
+    pieces: Sequence[Data],
+    *host_only: Any,
+) -> T:
+    """`function(static, traced, source)`, for the source that suits these rows."""
+    n_rows, n_devices = sum(piece.n_rows for piece in pieces), static.n_devices
+    per_device = -(-n_rows // n_devices)
+    if any(piece.stays_on_device for piece in pieces):
+        rows = pack(pieces, traced.origin, n_devices * per_device, len(pieces))
+        return _in_one_program(function, static, traced, place(static, rows))
+    if static.mesh is not None and static.mesh.is_multi_process:
+        raise ValueError(
+            "mesh spans several processes, so x and y must be global arrays. Build them from "
+            "each process's rows with jax.make_array_from_process_local_data."
+        )
+    is_staged = under_trace(traced)
+    if not is_staged and _suits_threads(static, n_rows):
+        return function(static, traced, HostChunks(static, pieces, traced.origin), *host_only)
+
+    rows = pack(pieces, traced.origin, n_devices * bucket(per_device), len(pieces))
+    source = DeviceRows(rows, None if static.mesh else np.int32(n_rows), (pieces[0], traced.origin))
+    if is_staged:
+        source.summarize()  # for its checks, which traced code cannot make
+        return _in_one_program(function, static, traced, place(static, rows))
+    return function(static, traced, source, *host_only)
+
+
+def _suits_threads(static: StaticOptions, n_rows: int) -> bool:
+    """With few rows the update, which one core makes, would take most of the time."""
+    n_threads = static.hardware.n_threads
+    is_large = (
+        n_rows * static.architecture.work_per_row > WORTH_THREADS and n_rows >= 2048 * n_threads
+    )
+    return is_large and not (static.hardware.vectorized or static.mesh or static.method.searches)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _in_one_program(
+    function: Callable[..., T], static: StaticOptions, traced: TracedOptions, rows: Rows
+) -> T:
+    def local(rows: Rows, traced: TracedOptions) -> T:
+        return function(static._replace(mesh=None), traced, DeviceRows(rows))
+
+    return over_mesh(static, local, *lax.stop_gradient((rows, traced)))

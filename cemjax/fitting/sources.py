@@ -1,0 +1,169 @@
+"""Where rows come from. A source gives a summary of them, and makes passes over them."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from cemjax._backend.hardware import bucket
+from cemjax._backend.threads import in_parallel
+from cemjax._backend.trees import add, cast, is_traced
+from cemjax.data.checks import Data
+from cemjax.data.packing import pack, regroup
+from cemjax.data.rows import MESH_AXIS, Rows
+from cemjax.fitting import loop
+from cemjax.fitting.loop import Problem, State
+from cemjax.fitting.options import StaticOptions
+from cemjax.model.components import Statistics
+from cemjax.preparation.sample import SAMPLE_SIZE, DataSummary, require_in_range, summarize
+from cemjax.preparation.scaling import Preprocessing
+
+T = TypeVar("T")
+
+Advance = Callable[[State], State]
+"""Makes a moment's passes and updates; or, if it is traced, all that remain."""
+
+whiten = jax.jit(Preprocessing.apply)
+
+
+class RowSource(abc.ABC):
+    """Centred rows.
+
+    Attributes:
+        data: some of them as the user gave them, and their origin; `None` unless on the host.
+    """
+
+    data: tuple[Data, np.ndarray] | None = None
+
+    @abc.abstractmethod
+    def map_chunks(self, function: Callable[[Rows], T]) -> Iterable[T]:
+        """`function` of each chunk of rows, in order."""
+
+    @abc.abstractmethod
+    def bind(self, static: StaticOptions, problem: Problem) -> Advance:
+        """Get ready to make passes. The source may then forget its centred rows."""
+
+    def summarize(self) -> DataSummary:
+        summary = summarize(self.map_chunks)
+        if self.data is not None:
+            require_in_range(*self.data, summary.extent)
+        return summary
+
+
+@dataclasses.dataclass
+class DeviceRows(RowSource):
+    """Rows that one device holds whole, or that a mesh shares out. The loop runs there too.
+
+    Attributes:
+        n_rows: how many are not padding, if whole blocks can be skipped.
+    """
+
+    rows: Rows
+    n_rows: Any = None
+    data: tuple[Data, np.ndarray] | None = None
+
+    def map_chunks(self, function: Callable[[Rows], T]) -> Iterable[T]:
+        return [function(self.rows)]
+
+    def bind(self, static: StaticOptions, problem: Problem) -> Advance:
+        prior, tol, preprocessing = problem.prior, problem.tol, problem.preprocessing
+        if is_traced(self.rows):
+            rows = preprocessing.apply(self.rows)
+            return lambda state: loop.iterate(static, rows, prior, tol, state, self.n_rows)
+
+        if len(self.rows.counts) <= SAMPLE_SIZE:  # too few to be worth a program
+            with np.errstate(all="ignore"):
+                rows = place(static, preprocessing.apply(self.rows))
+        else:
+            rows = whiten(preprocessing, place(static, self.rows))
+        # The same for every process that shares a mesh, as a stretch timed by a clock would not be.
+        work = 10**6 + len(self.rows.counts) * static.architecture.work_per_row
+        stretch = np.int32(1 + static.hardware.work_per_call // work)
+        return lambda state: _advance(static, rows, (prior, tol), state, self.n_rows, stretch)
+
+
+def place(static: StaticOptions, rows: Rows) -> Rows:
+    """`rows` on the default device, or split over the mesh."""
+    spec = PartitionSpec(None, MESH_AXIS)
+    return jax.device_put(rows, static.mesh and NamedSharding(static.mesh, spec))
+
+
+def over_mesh(static: StaticOptions, function: Callable[..., T], rows: Rows, *shared: Any) -> T:
+    """`function(rows, *shared)`, on each device's own rows if there is a mesh."""
+    if static.mesh is None:
+        return function(rows, *shared)
+    return jax.shard_map(
+        lambda own, *shared: function(own.replace(axis=MESH_AXIS), *shared),
+        mesh=static.mesh,
+        in_specs=(PartitionSpec(None, MESH_AXIS), *[PartitionSpec()] * len(shared)),
+        out_specs=PartitionSpec(),
+        check_vma=False,
+    )(rows, *shared)
+
+
+@partial(jax.jit, static_argnums=0)
+def _advance(static: StaticOptions, rows: Rows, *shared: Any) -> State:
+    def local(rows: Rows, goal: Any, state: State, n_rows: Any, stretch: Any) -> State:
+        return loop.iterate(static, rows, goal[0], goal[1], state, n_rows, state.n_passes + stretch)
+
+    return over_mesh(static, local, rows, *shared)
+
+
+measure = jax.jit(loop.measure, static_argnums=0)
+_update = jax.jit(loop.update, static_argnums=0)
+
+
+def from_host(
+    static: StaticOptions, problem: Problem, sweep: Callable[[State], Iterable[Statistics]]
+) -> Advance:
+    """An update after each `sweep`, which yields the statistics of the rows chunk by chunk."""
+    prior, tol = jax.device_put((problem.prior, problem.tol))
+
+    def advance(state: State) -> State:
+        # In float64, so that thousands of chunks add up without drift.
+        parts = (jax.tree.map(partial(np.asarray, dtype=np.float64), each) for each in sweep(state))
+        with np.errstate(over="ignore", invalid="ignore"):
+            statistics = cast(functools.reduce(add, parts), tol.dtype)
+        return _update(static, state, statistics, prior, tol)
+
+    return advance
+
+
+class HostChunks(RowSource):
+    """Rows in equal chunks, of which each CPU core takes its share in every pass."""
+
+    def __init__(self, static: StaticOptions, pieces: Sequence[Data], origin: np.ndarray) -> None:
+        n_rows, n_threads = sum(piece.n_rows for piece in pieces), static.hardware.n_threads
+        n_rounds = -(-n_rows // (n_threads * static.hardware.chunk_rows(len(origin))))
+        self._size = size = -(-n_rows // (n_threads * n_rounds))
+        self._chunks = in_parallel(
+            lambda group: pack(group, origin, bucket(size), len(pieces)), regroup(pieces, size)
+        )
+        self.data = pieces[0], origin
+
+    def map_chunks(self, function: Callable[[Rows], T]) -> Iterable[T]:
+        return in_parallel(function, self._chunks)
+
+    def bind(self, static: StaticOptions, problem: Problem) -> Advance:
+        chunks, n_rows = self._chunks, jax.device_put(np.int32(self._size))
+
+        def whiten_in_place(index: int) -> Rows:  # so that a fit holds one copy of the rows
+            chunks[index] = whiten(problem.preprocessing, chunks[index])
+            return chunks[index]
+
+        def sweep(state: State) -> Iterator[Statistics]:
+            at_once = 16 * static.hardware.n_threads
+            for first in range(0, len(chunks), at_once):
+                yield from in_parallel(
+                    lambda chunk: measure(static, state, chunk, n_rows),
+                    chunks[first : first + at_once],
+                )
+
+        in_parallel(whiten_in_place, range(len(chunks)))
+        return from_host(static, problem, sweep)

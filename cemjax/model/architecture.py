@@ -1,0 +1,68 @@
+"""The sizes and kinds of a model, what it costs, and the largest that is accepted."""
+
+from typing import NamedTuple
+
+from cemjax.model.gates import FullGates, Gates
+
+MAX_INPUTS = 1024
+MAX_INPUTS_OF_FULL_GATES = 256
+MAX_OUTPUTS = 256
+MAX_COMPONENTS = 1024
+MAX_MOMENTS = 2**25
+"""The limit on M (1 + Dx + Dy)^2, the size of the matrices that an exact step factorises."""
+
+
+class Architecture(NamedTuple):
+    """All that is static about a model."""
+
+    n_components: int
+    n_inputs: int
+    n_outputs: int
+    gates: type[Gates]
+
+    @property
+    def n_gate_terms(self) -> int:
+        return len(self.gates.terms(self.n_inputs)[0])
+
+    @property
+    def floats_per_row(self) -> int:
+        """What a pass or a query holds for each row of a block."""
+        return self.n_inputs + self.n_gate_terms + self.n_components * (4 + 2 * self.n_outputs)
+
+    @property
+    def floats_per_component(self) -> int:
+        return self.n_gate_terms + self.n_outputs * (1 + self.n_inputs + self.n_outputs)
+
+    @property
+    def work_per_row(self) -> int:
+        """Roughly the operations that one row costs in one pass."""
+        return self.n_components * (5 * self.floats_per_component + 100)
+
+    @property
+    def max_components(self) -> int:
+        return min(MAX_COMPONENTS, MAX_MOMENTS // (1 + self.n_inputs + self.n_outputs) ** 2)
+
+    def check_limits(self) -> None:
+        """Refuse, before anything is allocated, a model too large to fit."""
+        if self.gates is FullGates and self.n_inputs > MAX_INPUTS_OF_FULL_GATES:
+            raise ValueError(
+                f"x has {self.n_inputs} columns, over the limit of {MAX_INPUTS_OF_FULL_GATES} for "
+                f'full gates. Use gate="linear" (up to {MAX_INPUTS} columns), or project x onto '
+                "fewer columns."
+            )
+        if self.n_inputs > MAX_INPUTS:
+            raise ValueError(
+                f"x has {self.n_inputs} columns, over the limit of {MAX_INPUTS}. Project x onto "
+                "fewer columns."
+            )
+        if self.n_outputs > MAX_OUTPUTS:
+            raise ValueError(
+                f"y has {self.n_outputs} columns, over the limit of {MAX_OUTPUTS}. Model groups of "
+                "outputs apart, or project y onto fewer columns."
+            )
+        if self.n_components > self.max_components:
+            raise ValueError(
+                f"n_components is {self.n_components}, over the limit of {self.max_components} for "
+                f"{self.n_inputs} inputs and {self.n_outputs} outputs. Use fewer components, or "
+                "fewer columns."
+            )

@@ -1,0 +1,38 @@
+"""What a model remembers of the columns that it was fitted to."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Flat(NamedTuple):
+    """Whether x and y came without a column axis."""
+
+    x: bool = False
+    y: bool = False
+
+
+class Names(NamedTuple):
+    """The column names of x and y, where they had any."""
+
+    x: tuple[str, ...] | None = None
+    y: tuple[str, ...] | None = None
+
+
+def labels(symbol: str, width: int, names: Sequence[str] | None) -> list[str]:
+    """What to call each column in reports, plots and warnings."""
+    if names:
+        return [name if name.isprintable() else repr(name) for name in names]
+    return [symbol] if width == 1 else [f"{symbol}[{index}]" for index in range(width)]
+
+
+def find_column(argument: str, label: Any, width: int, names: Sequence[str] | None) -> int:
+    """The position of the column that `label` names or counts."""
+    if isinstance(label, str) and names and label in names:
+        return names.index(label)
+    if hasattr(label, "__index__") and np.ndim(label) == 0 and -width <= label < width:
+        return operator.index(label) % width
+    choices = f"0 to {width - 1}" + (f", or {list(names)}" if names else "")
+    raise ValueError(f"{argument} refers to column {label!r}, but the columns are {choices}.")

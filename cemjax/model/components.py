@@ -1,0 +1,113 @@
+"""Gates and experts together: Eq. 7.15 on a block of rows, and the sums that a step needs."""
+
+from typing import Any, NamedTuple, Self
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cemjax.model.experts import ExpertPrior, Experts, ExpertSums
+from cemjax.model.gates import GatePrior, Gates
+from cemjax.model.whitening import Inputs
+
+
+class ResolvedPrior(NamedTuple):
+    """A `Prior` made definite for one data set and one model."""
+
+    experts: ExpertPrior
+    gates: GatePrior
+
+    @property
+    def active(self) -> Array:
+        """(M,) false for components that are only padding."""
+        return self.gates.active
+
+
+class Terms(NamedTuple):
+    """Eq. 7.15 on a block of B whitened rows. `g` and `h` include the rows' weights."""
+
+    x: Inputs
+    y: Array  # (Dy, B)
+    weights: Array  # (B,)
+    logits: Array  # (M, B): log(alpha Nhat(x)), less any term that all share
+    residuals: Array  # (Dy, M, B): e
+    log_normalizer: Array  # (B,): -log r, less that term
+    log_likelihood: Array  # (B,): log p(y | x)
+    g: Array  # (M, B): p(m | x)
+    h: Array  # (M, B): p(m | x, y)
+
+
+class Statistics(NamedTuple):
+    """Weighted sums over rows. Blocks, threads, devices, hosts and streams combine by adding."""
+
+    weight: Array  # (1 or 2,): of the training rows, then of any held out
+    log_likelihood: Array  # (1 or 2,): likewise
+    experts: ExpertSums
+    gates: Array
+    expert_moments: Any = None  # these two give the curvatures, on passes that ask for them
+    gate_moments: Any = None
+    extra: Any = None  # what a method asked for
+
+
+class Components(NamedTuple):
+    """All M experts and gates: the parameters that a fit moves."""
+
+    experts: Experts
+    gates: Gates
+
+    def mixture_at(self, x: Inputs) -> tuple[Array, Array]:
+        """(M, B) log weights and (Dy, M, B) means."""
+        logits = self.gates.logits(x.for_gates)
+        return jax.nn.log_softmax(logits, axis=0), self.experts.means(x.experts)
+
+    def evaluate(self, x: Inputs, y: Array, weights: Array, beta: Any = 1.0) -> Terms:
+        """Eq. 7.15, with h tempered to the inverse temperature `beta`."""
+        logits, residuals = self.gates.logits(x.for_gates), self.experts.residuals(x.experts, y)
+        log_densities = self.experts.log_densities(residuals)
+        chex.assert_shape([logits, log_densities], (len(self.gates.coefficients), len(weights)))
+
+        # Far out the largest logit is huge, and would absorb the experts' terms.
+        top_logit = lax.stop_gradient(logits.max(0))
+        log_g = logits - top_logit[None]
+        log_h = log_g + log_densities
+        top_h = lax.stop_gradient(log_h.max(0))
+        g, h = jnp.exp(log_g), jnp.exp(beta * (log_h - top_h[None]))
+        g_sum, h_sum = g.sum(0), h.sum(0)
+        return Terms(
+            x,
+            y,
+            weights,
+            logits,
+            residuals,
+            log_normalizer=top_logit + jnp.log(g_sum),
+            log_likelihood=top_h + jnp.log(h_sum) / beta - jnp.log(g_sum),
+            g=g * (weights / g_sum)[None],
+            h=h * (weights / h_sum)[None],
+        )
+
+    def sums(self, terms: Terms) -> tuple[ExpertSums, Array]:
+        x, y, residuals, g, h = terms.x, terms.y, terms.residuals, terms.g, terms.h
+        gates = self.gates.sums(x.for_gates, g, h)
+        chex.assert_shape(gates, self.gates.coefficients.shape[::-1])
+        return self.experts.sums(x.experts, y, residuals, h), gates
+
+    def moments(self, terms: Terms, exact: bool) -> tuple[Array, Array]:
+        experts = self.experts.moments(terms.x.experts, terms.h, exact)
+        return experts, self.gates.moments(terms.x.for_gates, terms.g)
+
+    def score(self, statistics: Statistics, prior: ResolvedPrior) -> tuple[Array, Self]:
+        """The log prior, up to a constant, and the gradient of it plus the log-likelihood."""
+
+        def touching(components: Components) -> tuple[Array, Array]:
+            experts, gates = components
+            log_prior = experts.log_prior(prior.experts) + gates.log_prior(prior.gates)
+            tangent = experts.tangent(statistics.experts) + gates.tangent(statistics.gates)
+            chex.assert_rank([log_prior, tangent], 0)
+            return tangent + log_prior, log_prior
+
+        gradient, log_prior = jax.grad(touching, has_aux=True)(self)
+        return log_prior, gradient
+
+    def floored(self, prior: ResolvedPrior) -> Self:
+        return self._replace(experts=self.experts.floored(prior.experts))

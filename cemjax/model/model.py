@@ -1,0 +1,192 @@
+"""The conditioned mixture of Eq. 7.15, as a pytree."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from cemjax._backend.trees import cast, in_float64, is_traced
+from cemjax.model.architecture import Architecture
+from cemjax.model.columns import Flat, Names
+from cemjax.model.components import Components
+from cemjax.model.experts import Experts
+from cemjax.model.gates import GateKind, Gates
+from cemjax.model.parameters import Joint, Parameters, condition, externalize, internalize
+from cemjax.model.whitening import Whitening
+
+
+class Predictor(Protocol):
+    """What the queries need of a `Model` or an `Ensemble`."""
+
+    @property
+    def whitening(self) -> Whitening: ...
+
+    @property
+    def flat(self) -> Flat: ...
+
+    @property
+    def names(self) -> Names: ...
+
+    @property
+    def architecture(self) -> Architecture:
+        """That of one mixture with all the components."""
+
+    @property
+    def factor(self) -> Array:
+        """(M, Dy, Dy) lower-triangular U with U'U = Omega^-1, for standard y."""
+
+    def mixture_at(self, x: Array) -> tuple[Array, Array]:
+        """(Dx, B) centred inputs to (M, B) log weights and (Dy, M, B) means of standard y."""
+
+
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["experts", "gates", "whitening"],
+    meta_fields=["flat"],
+    # In the tree's structure, names would force a compile for each table.
+    drop_fields=["names"],
+)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Model:
+    """p(y | x) as a mixture of linear experts under Gaussian gates (Eq. 7.15).
+
+    The layout of the leaves is private: read a model through `parameters`. Column names do not
+    pass through JAX transformations.
+    """
+
+    experts: Experts
+    gates: Gates
+    whitening: Whitening
+    flat: Flat = Flat()
+    names: Names = Names()
+
+    @classmethod
+    def from_parameters(cls, theta: Parameters) -> Self:
+        """The model with these parameters, and full gates. Differentiable."""
+        theta = Parameters(*map(_as_array, theta))
+        check_shapes(theta._asdict(), ["m", "mx", "mxx", "my", "myx", "myy"])
+        dtype = _working_dtype(theta)
+        components, whitening = cast(in_float64(internalize, theta), dtype)
+        leaves = jax.tree.leaves((components, whitening))
+        if not is_traced(leaves) and not all(np.isfinite(leaf).all() for leaf in leaves):
+            raise ValueError("theta must be finite, with Sigma and Omega positive definite.")
+        return jax.device_put(cls(*components, whitening))
+
+    @classmethod
+    def from_joint(
+        cls, weights: ArrayLike, means: ArrayLike, covariances: ArrayLike, inputs: Sequence[int]
+    ) -> Self:
+        """Condition a joint mixture (Eq. 7.13) on some of its columns.
+
+        Args:
+            weights: (M,) positive mixing proportions.
+            means: (M, C).
+            covariances: (M, C, C).
+            inputs: the columns that are x, in order. The others are y.
+        """
+        joint = Joint(*map(_as_array, (weights, means, covariances)))
+        check_shapes(joint._asdict(), ["m", "mc", "mcc"])
+        columns = tuple(np.atleast_1d(inputs).tolist())
+        width = joint.means.shape[-1]
+        if not set() < set(columns) < set(range(width)) or len(set(columns)) < len(columns):
+            raise ValueError(
+                f"inputs must list some, but not all, of columns 0 to {width - 1}, each once; "
+                f"got {list(columns)}."
+            )
+        theta = in_float64(partial(condition, inputs=columns), joint)
+        try:
+            model = cls.from_parameters(theta)
+        except ValueError as error:
+            raise ValueError(
+                "weights must be positive, means finite and covariances positive definite."
+            ) from error
+        return cast(model, _working_dtype(joint))
+
+    def parameters(self) -> Parameters:
+        """The symbols of Eq. 7.15 in the user's units; NumPy float64 unless traced.
+
+        Gates that are not bells are all narrowed by one factor, which changes no density. A batch
+        of models gives a batch of parameters.
+        """
+        return in_float64(externalize, self.components, self.whitening)
+
+    def labelled(self, flat: Flat, names: Names) -> Self:
+        return dataclasses.replace(self, flat=flat, names=names)
+
+    @property
+    def components(self) -> Components:
+        return Components(self.experts, self.gates)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes of a batch of models; () for one."""
+        return self.gates.coefficients.shape[:-2]
+
+    @property
+    def n_components(self) -> int:
+        return self.gates.coefficients.shape[-2]
+
+    @property
+    def n_inputs(self) -> int:
+        return self.whitening.x.scale.shape[-1]
+
+    @property
+    def n_outputs(self) -> int:
+        return self.whitening.y.scale.shape[-1]
+
+    @property
+    def gate(self) -> GateKind:
+        return self.gates.kind
+
+    @property
+    def n_parameters(self) -> int:
+        """The count of free parameters. One gate is redundant, since only ratios matter."""
+        gates = (self.n_components - 1) * self.gates.coefficients.shape[-1]
+        return self.experts.n_parameters + gates
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(self.n_components, self.n_inputs, self.n_outputs, type(self.gates))
+
+    @property
+    def factor(self) -> Array:
+        return self.experts.factor
+
+    def mixture_at(self, x: Array) -> tuple[Array, Array]:
+        return self.components.mixture_at(self.whitening.inputs(x))
+
+    def __repr__(self) -> str:
+        if not hasattr(self.gates.coefficients, "shape"):  # as in a tree of axes or shardings
+            return f"Model({self.experts}, {self.gates}, {self.whitening})"
+        batch = f", batch_shape={self.batch_shape}" if self.batch_shape else ""
+        return (
+            f"Model(n_components={self.n_components}, n_inputs={self.n_inputs}, "
+            f"n_outputs={self.n_outputs}, gate={self.gate!r}{batch})"
+        )
+
+
+def _as_array(value: Any) -> Any:
+    return jnp.asarray(value) if is_traced(value) else np.asarray(value)
+
+
+def _working_dtype(arrays: Sequence[Array]) -> np.dtype:
+    widest = np.result_type(np.float32, *(array.dtype for array in arrays))
+    return np.dtype(jax.dtypes.canonicalize_dtype(widest))
+
+
+def check_shapes(arrays: dict[str, Array], signature: Sequence[str]) -> dict[str, int]:
+    """Check `arrays` against `signature`: a letter for each axis. Returns the axes' sizes."""
+    labels = {"m": "M", "x": "Dx", "y": "Dy", "c": "Dx + Dy"}
+    sizes: dict[str, int] = {}
+    for (name, array), axes in zip(arrays.items(), signature):
+        expected = tuple(sizes.setdefault(axis, size) for axis, size in zip(axes, array.shape))
+        if array.ndim != len(axes) or array.shape != expected:
+            wanted = ", ".join(labels.get(axis, axis) for axis in axes)
+            raise ValueError(f"{name} must have shape ({wanted}); got {array.shape}.")
+    return sizes

@@ -1,0 +1,171 @@
+"""Between the symbols of Eq. 7.13 and 7.15, in the user's units, and whitened components."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from jax import lax
+
+from cemjax._backend import xp
+from cemjax._backend.linalg import (
+    bordered,
+    diagonal,
+    gram,
+    inverse_cholesky,
+    invert_definite,
+    invert_lower,
+    log_determinant,
+    matmul,
+    matvec,
+    sandwich,
+)
+from cemjax._backend.trees import is_traced
+from cemjax._backend.xp import Array
+from cemjax.model.components import Components
+from cemjax.model.experts import Experts
+from cemjax.model.gates import FullGates
+from cemjax.model.whitening import Scaling, Whitening, split_shift
+
+
+class Parameters(NamedTuple):
+    """The symbols of Eq. 7.15, in the user's units.
+
+    Attributes:
+        log_alpha: (M,) log heights of the gates; alpha itself can under- or overflow.
+        mu: (M, Dx) centres of the gates.
+        Sigma: (M, Dx, Dx) spreads of the gates.
+        nu: (M, Dy) intercepts of the experts.
+        Gamma: (M, Dy, Dx) slopes of the experts.
+        Omega: (M, Dy, Dy) covariances of the experts.
+    """
+
+    log_alpha: Array
+    mu: Array
+    Sigma: Array
+    nu: Array
+    Gamma: Array
+    Omega: Array
+
+
+class Joint(NamedTuple):
+    """The mixture of Eq. 7.13 over [x; y]: (M,), (M, Dx + Dy) and (M, Dx + Dy, Dx + Dy)."""
+
+    weights: Array
+    means: Array
+    covariances: Array
+
+
+class GaussianGates(NamedTuple):
+    """The gates of `Parameters`, as bells, beside their quadratics xt' A xt."""
+
+    log_alpha: Array
+    mu: Array
+    Sigma: Array
+
+    @classmethod
+    def from_quadratic(cls, quadratic: Array) -> Self:
+        """For gates that fall away in every direction."""
+        Sigma = gram(inverse_cholesky(-2 * quadratic[..., 1:, 1:]))
+        pull = 2 * quadratic[..., 1:, 0]
+        mu = matvec(Sigma, pull)
+        return cls(quadratic[..., 0, 0] + (pull * mu).sum(-1) / 2, mu, Sigma)
+
+    @property
+    def quadratic(self) -> Array:
+        precision = invert_definite(self.Sigma)
+        pull = matvec(precision, self.mu)
+        corner = 2 * self.log_alpha - (pull * self.mu).sum(-1)
+        top = xp.concatenate([corner[..., None], pull], -1)
+        rest = xp.concatenate([pull[..., None], -precision], -1)
+        return xp.concatenate([top[..., None, :], rest], -2) / 2
+
+
+def log_volume(Sigma: Array) -> Array:
+    """log |2 pi Sigma|^(1/2), the log integral of Nhat."""
+    return -log_determinant(inverse_cholesky(2 * np.pi * Sigma))
+
+
+def condition(joint: Joint, inputs: tuple[int, ...]) -> Parameters:
+    """Eq. 7.13 to Eq. 7.15."""
+    x = np.array(inputs)
+    y = np.setdiff1d(np.arange(joint.means.shape[-1]), x)
+    S = joint.covariances
+    Sxx, Sxy, Syy = S[:, x][..., x], S[:, x][..., y], S[:, y][..., y]
+    Gamma = matmul(Sxy.mT, invert_definite(Sxx))
+    return Parameters(
+        log_alpha=xp.log(joint.weights) - log_volume(Sxx),
+        mu=joint.means[:, x],
+        Sigma=Sxx,
+        nu=joint.means[:, y] - matvec(Gamma, joint.means[:, x]),
+        Gamma=Gamma,
+        Omega=Syy - matmul(Gamma, Sxy),
+    )
+
+
+def join(theta: Parameters) -> Joint:
+    """Eq. 7.15 to Eq. 7.13, taking the gates for the density of x."""
+    Syx = matmul(theta.Gamma, theta.Sigma)
+    Syy = theta.Omega + matmul(Syx, theta.Gamma.mT)
+    log_mass = theta.log_alpha + log_volume(theta.Sigma)
+    return Joint(
+        xp.exp(log_mass - xp.logsumexp(log_mass)),
+        xp.concatenate([theta.mu, theta.nu + matvec(theta.Gamma, theta.mu)], -1),
+        xp.block([[theta.Sigma, Syx.mT], [Syx, Syy]]),
+    )
+
+
+def _scaling(centre: Array, covariance: Array) -> Scaling:
+    return split_shift(centre, xp.sqrt(diagonal(covariance)))
+
+
+def _outer(scale: Array) -> Array:
+    """(..., C) to (..., 1, C, C), which scales the covariances of all components."""
+    return scale[..., None, :, None] * scale[..., None, None, :]
+
+
+def _natural_whitening(theta: Parameters) -> Whitening:
+    """Units in which `theta` is well conditioned: those of the product of its gates."""
+    precisions = invert_definite(theta.Sigma)
+    spread = invert_definite(precisions.mean(0))
+    centre = matvec(spread, matvec(precisions, theta.mu).mean(0))
+    x = _scaling(centre, spread)
+    y = _scaling((theta.nu + matvec(theta.Gamma, centre[None])).mean(0), theta.Omega.mean(0))
+    return Whitening(x, y, inverse_cholesky(spread / _outer(x.scale)[0]))
+
+
+def internalize(theta: Parameters) -> tuple[Components, Whitening]:
+    whitening = _natural_whitening(lax.stop_gradient(theta) if is_traced(theta) else theta)
+    x, y = whitening.x, whitening.y
+    centre = (x.origin + x.offset)[None]
+    forward = (whitening.decorrelation / x.scale[None])[None]
+    bells = GaussianGates(
+        theta.log_alpha, matvec(forward, theta.mu - centre), sandwich(forward, theta.Sigma)
+    )
+    intercepts = theta.nu + matvec(theta.Gamma, centre) - (y.origin + y.offset)[None]
+    slopes = matmul(theta.Gamma, invert_lower(forward))
+    experts = Experts.from_factor(
+        xp.concatenate([intercepts[..., None], slopes], -1) / y.scale[None, :, None],
+        inverse_cholesky(theta.Omega / _outer(y.scale)),
+    )
+    return Components(experts, FullGates.from_quadratic(bells.quadratic)), whitening
+
+
+def externalize(components: Components, whitening: Whitening) -> Parameters:
+    """The inverse of `internalize`, for any leading batch axes."""
+    x, y = (Scaling(*(leaf[..., None, :] for leaf in side)) for side in whitening[:2])
+    decorrelation = whitening.decorrelation[..., None, :, :]
+    quadratic = sandwich(bordered(decorrelation, 1).mT, components.gates.make_proper().quadratic)
+    # Directions that the gates ignore, such as constant columns, get unit spread.
+    quadratic -= bordered(gram(whitening.unread_by_gates), 0)[..., None, :, :] / 2
+    bells = GaussianGates.from_quadratic(quadratic)
+
+    centre = x.origin + x.offset
+    regression = components.experts.coefficients * y.scale[..., None]
+    Gamma = matmul(regression[..., 1:], decorrelation / x.scale[..., None, :])
+    return Parameters(
+        log_alpha=bells.log_alpha,
+        mu=centre + bells.mu * x.scale,
+        Sigma=bells.Sigma * _outer(whitening.x.scale),
+        nu=y.origin + y.offset + regression[..., 0] - matvec(Gamma, centre),
+        Gamma=Gamma,
+        Omega=gram(invert_lower(components.experts.factor).mT) * _outer(whitening.y.scale),
+    )

@@ -1,0 +1,80 @@
+"""The map from the user's units to the units that parameters and priors are held in."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cemjax._backend import xp
+from cemjax._backend.linalg import (
+    add_diagonal,
+    diagonal,
+    gram,
+    identity_like,
+    invert_definite,
+    jitter,
+    matmul,
+)
+from cemjax._backend.xp import Array
+
+
+def _within_reach(values: Array) -> Array:
+    """Clip to where squares times a precision stay finite: 4e9 deviations in float32."""
+    reach = float(np.finfo(values.dtype).max) ** 0.25
+    return xp.clip(values, -reach, reach)
+
+
+class Scaling(NamedTuple):
+    """`(value - origin - offset) / scale` for each of C columns; every field is (C,).
+
+    The shift has two parts so that float32 can hold a time stamp's. `origin` is subtracted at
+    the input edge, in the data's own precision; such values are called *centred*.
+    """
+
+    origin: Array
+    offset: Array
+    scale: Array
+
+    def standardize(self, centred: Array) -> Array:
+        """(C, B) centred values to (C, B) standard ones."""
+        return _within_reach((centred - self.offset[:, None]) / self.scale[:, None])
+
+    @property
+    def log_jacobian(self) -> Array:
+        """What a log density in standard units gains in the user's."""
+        return -xp.log(self.scale).sum(-1)
+
+
+def split_shift(shift: Array, scale: Array) -> Scaling:
+    """A scaling that survives a cast to float32: the offset takes what the origin cannot hold."""
+    origin = 0 * shift if xp.on_device(shift) else shift.astype(np.float32).astype(shift.dtype)
+    return Scaling(origin, shift - origin, scale)
+
+
+class Inputs(NamedTuple):
+    """(D, B) whitened inputs: the experts', and the gates' if they read others."""
+
+    experts: Array
+    gates: Array | None = None
+
+    @property
+    def for_gates(self) -> Array:
+        return self.experts if self.gates is None else self.gates
+
+
+class Whitening(NamedTuple):
+    """Scalings for x and y, and a (Dx, Dx) map that decorrelates standard x."""
+
+    x: Scaling
+    y: Scaling
+    decorrelation: Array
+
+    def inputs(self, centred: Array) -> Inputs:
+        """From (Dx, B) centred inputs."""
+        return Inputs(_within_reach(matmul(self.decorrelation, self.x.standardize(centred))))
+
+    @property
+    def unread_by_gates(self) -> Array:
+        """The (Dx, Dx) projection on the directions of standard x that the gates ignore."""
+        seen = gram(self.decorrelation)
+        ridge = jitter(seen.dtype) ** 1.25 * (1 + diagonal(seen))
+        return identity_like(seen) - matmul(invert_definite(add_diagonal(seen, ridge)), seen)

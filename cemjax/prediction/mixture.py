@@ -1,0 +1,283 @@
+"""p(y | x) for some rows of x, as an object that answers questions."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from cemjax._backend.keys import read_key
+from cemjax._backend.linalg import gram
+from cemjax._backend.trees import stays_on_device
+from cemjax.data.arrays import require_paired
+from cemjax.data.queries import (
+    Shape,
+    read_centred,
+    read_probabilities,
+    read_x,
+    require_aligned,
+    require_single,
+)
+from cemjax.model.columns import find_column
+from cemjax.model.model import Predictor
+from cemjax.model.whitening import Scaling
+from cemjax.prediction import modes, moments, quantiles, regions, sampling, unscaling
+from cemjax.prediction.blocks import Outputs, factors, scaling_of
+from cemjax.prediction.runner import Query, QueryRows, evaluate
+
+
+def predict(model: Predictor, x: ArrayLike) -> "Mixture":
+    """p(y | x) for each row of `x`. Nothing is computed until the result is queried.
+
+    Args:
+        model: a `Model` or an `Ensemble`.
+        x: (..., Dx), or (...) if the model was fitted on a flat x.
+
+    Example:
+        >>> import cemjax
+        >>> model = cemjax.Model.from_joint([1], [[0, 0]], [[[1, 0.8], [0.8, 1]]], inputs=[0])
+        >>> p = cemjax.predict(model, [[1.0]])
+        >>> print(f"{p.mean().item():.2f} +- {p.std().item():.2f}")
+        0.80 +- 0.60
+    """
+    rows = read_x(model, x)
+    outputs = Outputs(tuple(range(len(model.whitening.y.scale))))
+    return Mixture(model, rows, (), outputs, model.flat.y)
+
+
+def log_prob(model: Predictor, x: ArrayLike, y: ArrayLike) -> Array:
+    """log p(y | x) of Eq. 7.15 for each row, in the user's units."""
+    require_paired(x, y)
+    return predict(model, x).log_prob(y)
+
+
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["_model", "_x", "_given"],
+    meta_fields=["_outputs", "_flat"],
+)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Mixture:
+    """One Gaussian mixture in y for each row of x. `predict` makes it.
+
+    It holds only the model and the rows, and each query works through them in blocks. Below, "..."
+    is `shape`, and the Dy axes are absent if y was flat. Results are JAX arrays, except that an
+    eager call returns NumPy float64 where y's shift or scale is beyond float32.
+    """
+
+    _model: Predictor
+    _x: Any
+    _given: tuple[Any, ...]
+    _outputs: Outputs
+    _flat: bool
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the rows."""
+        return QueryRows(self._x, self._given, ()).shape
+
+    @property
+    def n_components(self) -> int:
+        return self._model.architecture.n_components
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self._outputs.kept)
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """The names of the outputs, if the model has them."""
+        names = self._model.names.y
+        return names and tuple(names[i] for i in self._outputs.kept)
+
+    @property
+    def weights(self) -> Array:
+        """(..., M) probabilities of the components."""
+        return unscaling.unitless(self._evaluate(moments.weights))
+
+    @property
+    def means(self) -> Array:
+        """(..., M, Dy) means of the components."""
+        return self._locations(self._evaluate(moments.means))
+
+    @property
+    def covariances(self) -> Array:
+        """(M, Dy, Dy) covariances of the components, which all rows share."""
+        require_single(self._model)
+        covariances = _component_covariances(self._model, self._outputs)
+        return self._areas(covariances if stays_on_device(covariances) else np.asarray(covariances))
+
+    def log_prob(self, y: ArrayLike) -> Array:
+        """(...) log densities of (..., Dy) `y`, whose leading axes broadcast against the rows."""
+        return unscaling.unitless(self._evaluate(moments.log_prob, self._read_y(y)))
+
+    def posterior(self, y: ArrayLike) -> Array:
+        """(..., M) probabilities of the components once `y` is known."""
+        return unscaling.unitless(self._evaluate(moments.posterior, self._read_y(y)))
+
+    def mean(self) -> Array:
+        """(..., Dy) conditional means."""
+        return self._locations(self._evaluate(moments.mean))
+
+    def covariance(self) -> Array:
+        """(..., Dy, Dy) conditional covariances."""
+        return self._areas(self._evaluate(moments.covariance, footprint=self.n_outputs))
+
+    def std(self) -> Array:
+        """(..., Dy) conditional standard deviations."""
+        return self._lengths(self._evaluate(moments.std))
+
+    def mode(self) -> Array:
+        """(..., Dy) highest points: the best of the bound ascents from every component's mean.
+
+        With more than 64 components, ascents start from each row's 32 tallest and 32 heaviest.
+        """
+        return self._locations(self._evaluate(modes.mode, footprint=4))
+
+    def cdf(self, y: ArrayLike) -> Array:
+        """(..., Dy) probabilities that each output is at most its entry of `y`."""
+        return unscaling.unitless(self._per_output(self._evaluate(moments.cdf, self._read_y(y))))
+
+    def crps(self, y: ArrayLike) -> Array:
+        """(..., Dy) continuous ranked probability scores, in y's units. Lower is better.
+
+        Exact for up to 640 components. Beyond that, one term is found by quadrature.
+        """
+        return self._lengths(self._evaluate(moments.crps, self._read_y(y)))
+
+    def quantile(self, q: ArrayLike) -> Array:
+        """The quantiles of each output, of shape `q.shape + (..., Dy)`; infinite at 0 and 1."""
+        levels = read_probabilities("q", q)
+        side = 1 - 2 * (levels > 0.5).astype(levels.dtype)
+        return self._locations(self._quantiles((1 - side) / 2 + side * levels, side))
+
+    def interval(self, level: ArrayLike = 0.9) -> tuple[Array, Array]:
+        """The central (low, high) of each output, each of shape `level.shape + (..., Dy)`."""
+        tail = (1 - read_probabilities("level", level)) / 2
+        side = np.reshape([1.0, -1.0], (2,) + (1,) * tail.ndim)
+        low, high = self._quantiles(tail[None], side)
+        return self._locations(low), self._locations(high)
+
+    def highest_density_region(self, level: ArrayLike = 0.9) -> tuple[Array, Array]:
+        """The shortest set with probability `level`, for one output. At 0 it is empty.
+
+        Returns:
+            (low, high), each of shape `level.shape + (..., M)`: disjoint intervals in increasing
+            order, padded with NaN.
+        """
+        if self.n_outputs > 1:
+            raise ValueError(
+                f"A highest-density region needs one output, but there are {self.n_outputs}. "
+                "Choose one with `marginal`."
+            )
+        levels = self._in_front(read_probabilities("level", level))
+        ends = self._evaluate(regions.highest_density_region, levels, footprint=regions.FOOTPRINT)
+        low, high = (unscaling.locations(ends[..., end, :], self._scaling) for end in (0, 1))
+        return low, high
+
+    def sample(self, key: Array | int, shape: int | Sequence[int] = ()) -> Array:
+        """Independent draws of shape `shape + (..., Dy)`.
+
+        Gradients pass through the chosen component's mean and spread, but not through its choice.
+        """
+        leading = tuple(np.atleast_1d(shape).tolist())
+        if not all(isinstance(size, int) and size >= 0 for size in leading):
+            raise ValueError(f"shape must hold non-negative integers; got {shape!r}.")
+        words, draws = read_key(key), (*leading, *self.shape, 1)
+        arange = jnp.arange if stays_on_device(self, words) else np.arange
+        counter = arange(math.prod(draws), dtype=np.uint32).reshape(draws)
+        return self._locations(self._evaluate(sampling.sample, counter, shared=(words,)))
+
+    def marginal(self, outputs: int | str | Iterable[int | str]) -> Self:
+        """The mixture over some outputs, by position or name. A bare one gives a flat y."""
+        is_bare = isinstance(outputs, str) or not np.iterable(outputs)
+        kept = self._find("outputs", [outputs] if is_bare else outputs)  # type: ignore[arg-type, list-item]
+        if not kept:
+            raise ValueError("outputs must list at least one output.")
+        selection = self._outputs._replace(kept=kept)
+        return dataclasses.replace(self, _outputs=selection, _flat=self._flat or is_bare)
+
+    def given(self, values: Mapping[Any, ArrayLike]) -> Self:
+        """The mixture over the other outputs, once some are known.
+
+        Args:
+            values: from an output's position or name to its (...) values, which broadcast against
+                the rows.
+        """
+        if not hasattr(values, "items"):
+            raise TypeError("values must map outputs to their values, as in given({1: values}).")
+        known = self._find("values", list(values))
+        kept = tuple(i for i in self._outputs.kept if i not in known)
+        if not kept:
+            raise ValueError("values gives every output, which leaves none to predict.")
+        mixture = self
+        for i, (label, value) in zip(known, values.items()):
+            name, origin = f"values[{label!r}]", scaling_of(self._model, (i,)).origin
+            column = read_centred(name, value, origin, flat=True, names=None)
+            require_aligned(name, column.shape[:-1], True, mixture.shape, self._model.flat.x)
+            mixture = dataclasses.replace(mixture, _given=(*mixture._given, column))
+        return dataclasses.replace(mixture, _outputs=Outputs(kept, self._outputs.known + known))
+
+    def __repr__(self) -> str:
+        if not hasattr(self._x, "shape"):  # as in a tree of axes or shardings
+            return f"Mixture({self._model}, {self._x}, {self._given})"
+        outputs = f"outputs={list(self.names)}" if self.names else f"n_outputs={self.n_outputs}"
+        return f"Mixture(shape={self.shape}, n_components={self.n_components}, {outputs})"
+
+    def _evaluate(
+        self, kernel: Callable[..., Array], *values: Any, shared: tuple = (), footprint: int = 1
+    ) -> Any:
+        require_single(self._model)
+        query = Query(kernel, self._outputs, footprint)
+        return evaluate(query, self._model, QueryRows(self._x, self._given, values), shared)
+
+    def _quantiles(self, tail: Any, side: Any) -> Any:
+        return self._evaluate(quantiles.quantile, self._in_front(tail), self._in_front(side))
+
+    def _in_front(self, values: Any) -> Any:
+        """`values` as one column, on axes that come before those of the rows."""
+        shape = values.shape + (1,) * (len(self.shape) + 1)
+        return values.astype(self._x.dtype).reshape(shape)
+
+    def _read_y(self, y: Any) -> Any:
+        require_single(self._model)
+        rows = read_centred("y", y, self._scaling.origin, self._flat, self.names)
+        require_aligned("y", rows.shape[:-1], self._flat, self.shape, self._model.flat.x)
+        return rows
+
+    def _find(self, argument: str, labels: Iterable[int | str]) -> tuple[int, ...]:
+        """The model's numbers for outputs that are named, or counted within this mixture."""
+        require_single(self._model)
+        kept = self._outputs.kept
+        found = [kept[find_column(argument, label, len(kept), self.names)] for label in labels]
+        if len(set(found)) < len(found):
+            raise ValueError(f"{argument} refers to an output more than once.")
+        return tuple(found)
+
+    @property
+    def _scaling(self) -> Scaling:
+        return scaling_of(self._model, self._outputs.kept)
+
+    def _per_output(self, values: Any) -> Any:
+        return values[..., 0] if self._flat else values
+
+    def _locations(self, values: Any) -> Array:
+        return unscaling.locations(self._per_output(values), self._scaling)
+
+    def _lengths(self, values: Any) -> Array:
+        return unscaling.lengths(self._per_output(values), self._scaling)
+
+    def _areas(self, values: Any) -> Array:
+        return unscaling.areas(self._per_output(self._per_output(values)), self._scaling)
+
+
+@partial(jax.jit, static_argnums=1)
+def _component_covariances(model: Predictor, outputs: Outputs) -> Array:
+    kept = slice(len(outputs.known), None)
+    return gram(factors(model, outputs)[1][:, kept, kept].mT)

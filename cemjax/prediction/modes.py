@@ -1,0 +1,99 @@
+"""The kernel that finds the highest point of each density."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cemjax._backend.linalg import (
+    add_diagonal,
+    diagonal,
+    gram,
+    invert_definite,
+    invert_lower,
+    jitter,
+    matmul,
+    matvec,
+    triangularize,
+)
+from cemjax.prediction.blocks import Block, normalize, transform
+
+_MOST_STARTS = 64
+_MAX_STEPS = 200
+_TOLERANCE = 1e-6
+"""An ascent ends when a step promises less than this many nats; Newton's method finishes it."""
+
+
+def mode(block: Block) -> Array:
+    """(Dy, B): the best of the ascents from the components' means."""
+    fixed = lax.stop_gradient(block)
+    peaks = fixed.log_joint_at(jnp.zeros_like(fixed.means))
+    # A component whose own peak is lost in the rounding of another's shapes no mode that matters.
+    matters = peaks > peaks.max(0, keepdims=True) + jnp.log(jnp.finfo(peaks.dtype).eps)
+    basis = _basis(fixed.factor)
+
+    starts = fixed.means
+    if len(peaks) > _MOST_STARTS:
+        # A mode is either one tall component, or several heavy ones that overlap.
+        ranked = (lax.top_k(by.T, _MOST_STARTS // 2)[1].T for by in (peaks, fixed.log_weights))
+        chosen = jnp.concatenate(list(ranked))
+        starts = jnp.take_along_axis(starts, chosen[None], 1)
+        matters = jnp.take_along_axis(matters, chosen, 0)
+
+    def try_start(m: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        y = _ascend(fixed, basis, starts[:, m], matters[m])
+        height = _log_density(fixed, y)
+        return jnp.where((height > best[1])[None], y, best[0]), jnp.fmax(height, best[1])
+
+    nothing = fixed.means[:, 0], jnp.full_like(peaks[0], -jnp.inf)
+    y, height = lax.fori_loop(0, len(matters), try_start, nothing)
+
+    # At a maximum, the derivative of a Newton step is the derivative of the maximum.
+    step, _ = _step(block, basis, y, exact=True)
+    polished = lax.stop_gradient(y + step)
+    is_better = _log_density(fixed, polished) >= height - 1e-4 * (1 + abs(height))
+    return jnp.where(is_better[None], polished, y) + (step - lax.stop_gradient(step))
+
+
+def _log_density(block: Block, y: Array) -> Array:
+    return normalize(block.log_joint(y))[1]
+
+
+def _basis(factor: Array) -> Array:
+    """(Dy, Dy) directions in which the precisions sum to I, even if outputs nearly repeat."""
+    return invert_lower(triangularize(factor.reshape(-1, factor.shape[-1]).T)).T
+
+
+def _ascend(block: Block, basis: Array, start: Array, active: Array) -> Array:
+    def climb(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        y, active, count = state
+        step, gain = _step(block, basis, y, exact=False)
+        moved = jnp.where(active[None], y + step, y)
+        return moved, active & (gain > _TOLERANCE) & (moved != y).any(0), count + 1
+
+    def unfinished(state: tuple[Array, Array, Array]) -> Array:
+        return state[1].any() & (state[2] < _MAX_STEPS)
+
+    return lax.while_loop(unfinished, climb, (start, active, jnp.zeros((), int)))[0]
+
+
+def _step(block: Block, basis: Array, y: Array, exact: bool) -> tuple[Array, Array]:
+    """A (Dy, B) step from `y`, and the (B,) gain in log density that it promises.
+
+    The step maximises Jensen's bound, the responsibility-weighted sum of the components' log
+    densities, so it never descends. With `exact` it is Newton's, wherever the density is concave.
+    """
+    residuals = block.residuals(y)
+    log_shares, _ = normalize(block.log_joint_at(residuals))
+    shares = jnp.exp(log_shares)
+    factor = matmul(block.factor, basis[None])
+    pulls = -transform(factor.mT, residuals)
+    gradient = (shares[None] * pulls).sum(1)
+
+    precisions = gram(factor).reshape(len(factor), -1)
+    curvature = matmul(precisions.T, shares).T.reshape(-1, len(y), len(y))
+    inverse = invert_definite(add_diagonal(curvature, jitter(y.dtype) * diagonal(curvature)))
+    if exact:
+        disagreement = (pulls - gradient[:, None]) * jnp.exp(log_shares / 2)[None]
+        newton = invert_definite(curvature - gram(disagreement.T))
+        inverse = jnp.where(jnp.isfinite(newton).all((1, 2), keepdims=True), newton, inverse)
+    step = matvec(lax.stop_gradient(inverse), gradient.T).T
+    return matmul(basis, step), (step * gradient).sum(0) / 2

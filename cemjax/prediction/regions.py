@@ -1,0 +1,170 @@
+"""The kernel that finds highest-density regions of one output.
+
+Between a peak and the valley next to it the density is monotone, and crosses any height at most
+once. So the peaks and valleys are found first, and then the height whose crossings hold the mass.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cemjax.model.experts import log_normal
+from cemjax.prediction.blocks import Block, normal_cdf, normalize
+from cemjax.prediction.roots import find_root
+
+_KNOTS = np.array([-9, -5, -3.5, -2.5, -1.8, -1.2, -0.7, -0.3])
+_KNOTS = np.concatenate([_KNOTS, [0], -_KNOTS[::-1]])
+"""Where to look for a change of slope, in deviations about each component's mean."""
+
+_FEW_PEAKS = 8
+
+FOOTPRINT = len(_KNOTS)
+
+
+class _Density(NamedTuple):
+    """Mixtures over one output, as (M, 1, B) arrays, to be evaluated at (P, B) points."""
+
+    log_weights: Array
+    means: Array
+    deviations: Array
+
+    def expand(self, y: Array) -> tuple[Array, Array, Array]:
+        """The log density and its first two derivatives."""
+        z = (y[None] - self.means) / self.deviations
+        log_joint = self.log_weights + log_normal(-jnp.log(self.deviations), z[None])
+        log_shares, height = normalize(log_joint)
+        shares, pulls = jnp.exp(log_shares), -z / self.deviations
+        slope = (shares * pulls).sum(0)
+        bend = shares * (jnp.square(pulls - slope[None]) - self.deviations**-2)
+        return height, slope, bend.sum(0)
+
+    def mass(self, low: Array, high: Array) -> Array:
+        below = [normal_cdf((y[None] - self.means) / self.deviations) for y in (low, high)]
+        return (jnp.exp(self.log_weights) * (below[1] - below[0])).sum(0)
+
+    @property
+    def finest(self) -> Array:
+        return self.deviations.min(0)
+
+
+class _Profile(NamedTuple):
+    """(G, B) knots in order, their log densities, and (G - 1, B) flags for a peak in between."""
+
+    knots: Array
+    heights: Array
+    holds_peak: Array
+
+
+def highest_density_region(block: Block, level: Array) -> Array:
+    """(1, B) levels to (2, M, B) lower and upper ends, in order and padded with NaN."""
+    n_components = len(block.log_weights)
+    density = _Density(
+        block.log_weights[:, None], block.means[0, :, None], block.deviations[0, :, None]
+    )
+    profile = _profile(lax.stop_gradient(density), level)
+
+    def ends_around(n_peaks: int) -> Array:
+        ends = _ends(density, profile, level, n_peaks)
+        return jnp.pad(ends, ((0, 0), (0, n_components - n_peaks), (0, 0)), constant_values=np.nan)
+
+    # M components can make M peaks, but hundreds seldom make more than a few.
+    if n_components > 2 * _FEW_PEAKS:
+        has_few = (profile.holds_peak.sum(0) <= _FEW_PEAKS).all()
+        ends = lax.cond(has_few, lambda: ends_around(_FEW_PEAKS), lambda: ends_around(n_components))
+    else:
+        ends = ends_around(n_components)
+
+    line = np.full((2, n_components, 1), np.nan, ends.dtype)
+    line[:, 0, 0] = -np.inf, np.inf
+    return jnp.where(level[None] == 1, line, jnp.where(level[None] == 0, jnp.nan, ends))
+
+
+def _log_floor(knots: Array, level: Array) -> Array:
+    """A log density below which even the whole span holds less mass than is to be left out."""
+    outside = jnp.maximum(1 - level, jnp.finfo(level.dtype).eps)
+    return jnp.log(outside / (knots[-1:] - knots[:1]))
+
+
+def _profile(density: _Density, level: Array) -> _Profile:
+    offsets = _KNOTS.astype(density.means.dtype)[None, :, None]
+    groups = density.means + density.deviations * offsets
+    shape = (len(groups) * len(_KNOTS), groups.shape[-1])
+    knots = jnp.sort(groups.reshape(shape), axis=0)
+    # A few knots at a time, because all at once would need M^2 values for each row.
+    heights, slopes = lax.map(lambda y: density.expand(y)[:2], knots.reshape(groups.shape))
+    heights, slopes = heights.reshape(shape), slopes.reshape(shape)
+    # A peak stands a little above the knots beside it.
+    matters = jnp.maximum(heights[:-1], heights[1:]) > _log_floor(knots, level) - 1
+    return _Profile(knots, heights, (slopes[:-1] > 0) & (slopes[1:] <= 0) & matters)
+
+
+def _ends(density: _Density, profile: _Profile, level: Array, n_peaks: int) -> Array:
+    """The (2, R, B) ends of regions that cover at most R peaks."""
+    fixed = lax.stop_gradient(density)
+    peaks, valleys = _landmarks(fixed, profile, n_peaks)
+
+    # The 2R flanks: first those that rise to a peak, then those that fall from one.
+    tops, feet = jnp.concatenate([peaks, peaks]), jnp.concatenate([valleys[:-1], valleys[1:]])
+    direction = np.repeat(np.array([[1], [-1]], peaks.dtype), n_peaks, axis=0)
+    top_heights, _, bends = fixed.expand(tops)
+    foot_heights = fixed.expand(feet)[0]
+
+    def crossings(height: Array) -> tuple[Array, Array]:
+        def excess(y: Array) -> tuple[Array, Array]:
+            value, slope, _ = density.expand(y)
+            return direction * (value - height), direction * slope
+
+        crosses = (foot_heights < height) & (height < top_heights)
+        rest = jnp.where(height < top_heights, feet, tops)
+        low = jnp.where(crosses, jnp.minimum(feet, tops), rest)
+        high = jnp.where(crosses, jnp.maximum(feet, tops), rest)
+        guess = tops - direction * jnp.sqrt(2 * abs(top_heights - height) / (abs(bends) + 1e-30))
+        root = find_root(excess, low, high, guess, fixed.finest / 10)
+        return jnp.where(crosses, root, rest), crosses
+
+    def shortfall(height: Array) -> tuple[Array, Array]:
+        ends, crosses = crossings(height)
+        mass = density.mass(*jnp.split(ends, 2)).sum(0, keepdims=True)
+        retreat = jnp.where(crosses, 1 / abs(fixed.expand(lax.stop_gradient(ends))[1]), 0)
+        return level - mass, jnp.exp(height) * retreat.sum(0, keepdims=True)
+
+    summit = top_heights.max(0, keepdims=True)
+    floor = jnp.minimum(_log_floor(profile.knots, level), summit)
+    guess = summit + jnp.log1p(-level)
+    height = find_root(shortfall, floor, summit, guess, jnp.full_like(summit, 0.01))
+    ends, crosses = crossings(height)
+    ends = jnp.where(crosses, ends, jnp.nan).reshape(2, n_peaks, level.shape[-1])
+    return jnp.sort(ends, axis=1)  # NaN sorts last
+
+
+def _landmarks(density: _Density, profile: _Profile, count: int) -> tuple[Array, Array]:
+    """The (R, B) highest peaks in order, and (R + 1, B) valleys around them.
+
+    Rows with fewer peaks are padded with their last knot, where there is no mass.
+    """
+    knots, heights, holds_peak = profile
+    last = len(knots) - 1
+
+    def knot(index: Array) -> Array:
+        return jnp.take_along_axis(knots, jnp.clip(index, 0, last), axis=0)
+
+    def turning_point(sign: int, low: Array, high: Array, start: Array) -> Array:
+        def rising(y: Array) -> tuple[Array, Array]:
+            _, slope, bend = density.expand(y)
+            return sign * slope * density.finest, sign * bend * density.finest
+
+        return find_root(rising, low, high, start, density.finest)
+
+    scores = jnp.where(holds_peak, jnp.maximum(heights[:-1], heights[1:]), -jnp.inf)
+    scores, cells = lax.top_k(scores.T, count)
+    cells = jnp.sort(jnp.where(scores > -jnp.inf, cells, last).T, axis=0)
+    peaks = turning_point(-1, knot(cells), knot(cells + 1), knot(cells))
+
+    index = jnp.arange(len(knots))[:, None, None]
+    between = (cells[None, :-1] < index) & (index <= cells[None, 1:])
+    lowest = jnp.where(between, heights[:, None], jnp.inf).argmin(0)
+    low, high = (jnp.clip(knot(lowest + shift), peaks[:-1], peaks[1:]) for shift in (-1, 1))
+    valleys = jnp.where(cells[1:] < last, turning_point(1, low, high, knot(lowest)), knots[-1:])
+    return peaks, jnp.concatenate([knots[:1], valleys, knots[-1:]])

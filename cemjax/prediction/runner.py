@@ -1,0 +1,130 @@
+"""Run a kernel over any number of rows, in bounded memory."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cemjax._backend import hardware
+from cemjax._backend.threads import in_parallel
+from cemjax._backend.trees import stays_on_device
+from cemjax.data.queries import Shape
+from cemjax.model.model import Predictor
+from cemjax.prediction.blocks import Outputs, block_builder
+
+
+class Query(NamedTuple):
+    """The static description of a compiled program.
+
+    Attributes:
+        kernel: `kernel(block, *values, *shared)` gives a (..., B) array.
+        outputs: the outputs that the block is over.
+        footprint: how many values the kernel holds for each component of a row, relative to the
+            simple kernels.
+    """
+
+    kernel: Callable[..., Array]
+    outputs: Outputs
+    footprint: int = 1
+
+
+class QueryRows(NamedTuple):
+    """What differs from row to row: arrays of shape (..., C) whose leading axes broadcast."""
+
+    x: Any
+    given: tuple[Any, ...]
+    values: tuple[Any, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return np.broadcast_shapes(*(leaf.shape[:-1] for leaf in jax.tree.leaves(self)))
+
+
+def evaluate(query: Query, model: Predictor, rows: QueryRows, shared: tuple[Any, ...] = ()) -> Any:
+    """The kernel's answers, with the shape of the rows in front; NumPy if the host may see them."""
+    profile, shape = hardware.current(), rows.shape
+    n_rows = math.prod(shape)
+    size = profile.block_rows(model.architecture.floats_per_row)
+    size = max(8, size >> (query.footprint.bit_length() - 1))
+    if stays_on_device(model, rows, shared):
+        blocks = jax.tree.map(lambda leaf: _device_blocks(leaf, shape, min(size, n_rows)), rows)
+        return _unblocked(_answer(query, model, blocks, shared), shape)
+
+    # Each thread takes an equal share, in buffers whose size seldom depends on the number of rows.
+    size = min(size, hardware.bucket(n_rows))
+    capacity = profile.blocks_per_call if n_rows > size else 1
+    n_calls = profile.n_threads * math.ceil(max(n_rows, 1) / (capacity * size * profile.n_threads))
+    share = size * math.ceil(max(n_rows, 1) / (size * n_calls))
+
+    def call(start: int) -> np.ndarray:
+        span = range(start, min(start + share, n_rows))
+        blocks = jax.tree.map(lambda leaf: _host_blocks(leaf, shape, span, capacity, size), rows)
+        n_blocks = max(1, math.ceil(len(span) / size))
+        return np.asarray(_answer(query, model, blocks, shared, n_blocks))[:n_blocks]
+
+    # Inside a caller's trace a jitted call would be staged even though every argument is known.
+    with jax.core.eval_context():
+        return _unblocked(np.concatenate(in_parallel(call, range(0, max(n_rows, 1), share))), shape)
+
+
+@partial(jax.jit, static_argnums=0)
+def _answer(
+    query: Query, model: Predictor, blocks: QueryRows, shared: tuple[Any, ...], n_blocks: Any = None
+) -> Array:
+    """(K, ..., B) answers for (K, C, B) blocks, of which any after `n_blocks` are skipped."""
+    build = block_builder(model, query.outputs)
+
+    @jax.jit  # traced once, for its shapes and for its values
+    def answer(block: QueryRows) -> Array:
+        return query.kernel(build(block.x, block.given), *block.values, *shared)
+
+    def answer_or_skip(job: tuple[Array, QueryRows]) -> Array:
+        index, block = job
+        if n_blocks is None:
+            # Without the checkpoint a gradient would keep the intermediates of every block.
+            return jax.checkpoint(answer, prevent_cse=False)(block)
+        blank = jnp.zeros_like(answer.eval_shape(block))
+        return lax.cond(index < n_blocks, answer, lambda _: blank, block)
+
+    if len(blocks.x) == 1:
+        return answer(jax.tree.map(lambda leaf: leaf[0], blocks))[None]
+    return lax.map(answer_or_skip, (jnp.arange(len(blocks.x)), blocks))
+
+
+def _device_blocks(leaf: Any, shape: Shape, size: int) -> Array:
+    """All the rows in `shape`, as (K, C, size)."""
+    n_rows, width = math.prod(shape), leaf.shape[-1]
+    flat = jnp.broadcast_to(leaf, (*shape, width)).reshape(n_rows, width)
+    if n_rows == size:
+        return flat.T[None]
+    return jnp.pad(flat, ((0, -n_rows % size), (0, 0)), mode="edge").reshape(-1, size, width).mT
+
+
+def _host_blocks(leaf: Any, shape: Shape, span: range, capacity: int, size: int) -> np.ndarray:
+    """A span of the rows in `shape`, as (capacity, C, size)."""
+    columns = np.asarray(leaf).reshape(-1, leaf.shape[-1]).T
+    if columns.shape[1] == 1:
+        return np.broadcast_to(columns, (capacity, len(columns), size))
+    if leaf.shape[:-1] == shape:
+        columns = columns[:, span.start : span.stop]
+    else:  # Broadcasting row numbers, not rows, keeps a large grid from ever being written out.
+        numbers = np.broadcast_to(np.arange(columns.shape[1]).reshape(leaf.shape[:-1]), shape)
+        columns = columns.take(numbers.flat[span.start : span.stop], axis=1)
+    blocks = np.zeros((capacity, len(columns), size), columns.dtype)
+    for block, start in zip(blocks, range(0, len(span), size)):
+        block[:, : len(span) - start] = columns[:, start : start + size]
+    return blocks
+
+
+def _unblocked(answers: Any, shape: Shape) -> Any:
+    """(K, ..., B) answers to `shape` + (...)."""
+    n_blocks, *trailing, size = answers.shape
+    in_order = answers.transpose(0, -1, *range(1, answers.ndim - 1))
+    return in_order.reshape(n_blocks * size, *trailing)[: math.prod(shape)].reshape(
+        (*shape, *trailing)
+    )

@@ -1,0 +1,62 @@
+"""The output edge of a query: from standard y to the user's units.
+
+With one output, the Dy axes may be absent.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cemjax.model.whitening import Scaling
+
+_LARGEST_SHIFT = 2**10
+"""In units of y's scale. Beyond it float32 resolves less than 1e-4 of that scale."""
+
+_LARGEST_UNIT = 1e28
+"""Leaves ten orders of magnitude on either side before float32 under- or overflows."""
+
+
+def unitless(values: Any) -> Any:
+    return jax.device_put(values) if isinstance(values, np.ndarray) else values
+
+
+def locations(values: Any, scaling: Scaling) -> Any:
+    """(..., Dy) points."""
+    origin, offset, scale = _beside(values, scaling)
+    return _rescale(values, scale, offset, origin)
+
+
+def lengths(values: Any, scaling: Scaling) -> Any:
+    """(..., Dy) distances."""
+    return _rescale(values, _beside(values, scaling).scale)
+
+
+def areas(values: Any, scaling: Scaling) -> Any:
+    """(..., Dy, Dy) covariances."""
+    scale = _beside(values, scaling).scale
+    return _rescale(values, scale * (scale if scale.size == 1 else scale.swapaxes(-1, -2)))
+
+
+def _beside(values: Any, scaling: Scaling) -> Scaling:
+    """`scaling` in the rank of `values`, and in float64 if they are on the host."""
+    shape = (1,) * (values.ndim - 1) + (-1,) * (values.ndim > 0)
+    if isinstance(values, np.ndarray):
+        return Scaling(*(np.asarray(field, np.float64).reshape(shape) for field in scaling))  # type: ignore[arg-type]
+    return Scaling(*(jnp.reshape(field, shape) for field in scaling))
+
+
+def _rescale(values: Any, unit: Any, offset: Any = 0.0, origin: Any = 0.0) -> Any:
+    """`values * unit + offset + origin`: a JAX array, or NumPy float64 where float32 cannot do."""
+    if not isinstance(values, np.ndarray):
+        # Padding and infinite ends would otherwise turn the gradient of `unit` into NaN.
+        is_finite = jnp.isfinite(values)
+        rescaled = jnp.where(is_finite, values, 0) * unit + offset + origin
+        return jnp.where(is_finite, rescaled, values)
+    shift = origin + offset
+    fits = (abs(shift) <= _LARGEST_SHIFT * unit) & (np.maximum(unit, 1 / unit) <= _LARGEST_UNIT)
+    if values.dtype == np.float32 and not fits.all():
+        return values * unit + shift
+    with np.errstate(over="ignore"):
+        return jax.device_put(values * unit.astype(values.dtype) + np.asarray(shift, values.dtype))

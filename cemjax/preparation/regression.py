@@ -1,0 +1,126 @@
+"""What a whitened sample says about y before any mixture is fitted."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cemjax._backend import xp
+from cemjax._backend.linalg import (
+    add_diagonal,
+    diagonal,
+    identity_like,
+    inverse_cholesky,
+    jitter,
+    matmul,
+    with_intercept,
+)
+from cemjax._backend.xp import Array
+from cemjax.data.rows import Rows
+
+
+def regress(sample: Rows, x: Array, targets: Array) -> Array:
+    """The (C, 1 + Dx) least-squares coefficients of (C, N) `targets` on (Dx, N) `x`."""
+    xt = with_intercept(x)
+    moments = sample.products(xt)
+    ridge = jitter(xt.dtype) * (diagonal(moments) + 0.01 * moments[0, 0])
+    whitener = inverse_cholesky(add_diagonal(moments, ridge))
+
+    def solve(targets: Array) -> Array:
+        return matmul(matmul(sample.products(targets, xt), whitener.T), whitener)
+
+    # A second step, on the residuals, takes back what the ridge and rounding took.
+    rough = solve(targets)
+    return rough + solve(targets - matmul(rough, xt))
+
+
+class LinearFit(NamedTuple):
+    """The regression of y on the experts' inputs, and which inputs shape what it leaves over."""
+
+    coefficients: Array  # (Dy, 1 + Dx)
+    residuals: Array  # (Dy, N)
+    variance: Array  # (Dy,): of each residual, given those before it
+    expert_shares: Array  # (Dx,), adding up to 1
+    gate_shares: Array  # likewise, of the gates' inputs
+
+
+def fit_line(sample: Rows) -> LinearFit:
+    """Where the rows are too few to pin a line down, it is flat, and the variance is y's own."""
+    x, size = sample.x.experts, len(sample.x.experts) + 1
+    spare = sample.sum() - size
+    is_pinned = spare > size
+    coefficients = xp.where(is_pinned, regress(sample, x, sample.y), 0)
+    residuals = sample.y - coefficients[:, :1] - matmul(coefficients[:, 1:], x)
+    factor = residual_factor(sample, residuals)
+    variance = xp.where(is_pinned, sample.sum() / spare / xp.square(diagonal(factor)), 1)
+    shares = _shares(sample, x, residuals)
+    gate_shares = shares if sample.x.gates is None else _shares(sample, sample.x.gates, residuals)
+    return LinearFit(coefficients, residuals, variance, shares, gate_shares)
+
+
+def residual_factor(sample: Rows, residuals: Array) -> Array:
+    """The lower-triangular U that whitens (Dy, N) `residuals`."""
+    least = jitter(residuals.dtype)
+
+    def whiten(_: Array, factor: Array) -> Array:
+        spread = sample.products(matmul(factor, residuals)) / sample.sum()
+        ridge = 100 * least * diagonal(spread) + least**2 * xp.square(factor).sum(-1)
+        return matmul(inverse_cholesky(add_diagonal(spread, ridge)), factor)
+
+    # Each step resolves another three digits of an output that nearly repeats another.
+    identity = identity_like(xp.diag(residuals[:, 0]))
+    return xp.iterate(1 if len(residuals) == 1 else 4, whiten, identity)
+
+
+def variation(sample: Rows, x: Array) -> Array:
+    """(Dx,) from 1 down to 0.001 for inputs, such as rare indicators, that few rows vary in."""
+    return xp.clip(sample.sum(xp.square(x)) / xp.minimum(50, sample.sum() / 2), 1e-3, 1)
+
+
+def _shares(sample: Rows, x: Array, residuals: Array) -> Array:
+    """(Dx,) shares, adding up to 1, of how much each input shapes the `residuals`.
+
+    An input scores by the variance of the residuals, and of their sizes, that a smooth function
+    of it explains beyond chance. Without evidence the shares are equal.
+    """
+    deviation = xp.sqrt(sample.mean(xp.square(residuals)) + 1e-8)
+    residuals = xp.clip(residuals / deviation[:, None], -4, 4)
+    targets = xp.concatenate([residuals, abs(residuals)])
+    targets -= sample.mean(targets)[:, None]
+    targets /= xp.sqrt(sample.mean(xp.square(targets)) + 1e-2)[:, None]
+    targets, places = with_intercept(targets), xp.clip(1.75 * x, -3, 3)
+
+    def explained_near(knot: Array) -> Array:
+        sums = sample.products(targets, xp.maximum(1 - abs(places - knot), 0))
+        return xp.square(sums[1:]).mean(0) / (sums[0] + 1)
+
+    knots = np.arange(-3, 4, dtype=x.dtype)
+    evidence = xp.maximum(xp.stack_map(explained_near, knots, xp.on_device(x)).sum(0) - 6, 0)
+    evidence += (30 + 1e-3 * sample.sum()) / len(x)
+    return evidence / evidence.sum()
+
+
+def rounding_variance(sample: Rows, line: LinearFit) -> Array:
+    """(Dy,) variances of the rounding that ties in y reveal; 0 without ties.
+
+    The values at 16 quantiles stand for the column. A tied one covers a step of the grid, or, if
+    rows are heaped on it, a width in proportion to its share.
+    """
+    y, total = sample.y[:, None, :], sample.sum()
+    levels = ((np.arange(16) + 0.4142) / 16).astype(y.dtype)[None] * total
+
+    def bisect(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bracket
+        middle = (low + high) / 2
+        under = sample.sum(y < middle[..., None]) < levels
+        return xp.where(under, middle, low), xp.where(under, high, middle)
+
+    ends = (xp.broadcast_to(end, (len(y), 16)) for end in (sample.min(y), sample.max(y)))
+    low, _ = xp.iterate(12, bisect, tuple(ends))
+    distance = abs(y - sample.min(y, y >= low[..., None])[..., None])
+    same = distance <= 8 * np.finfo(y.dtype).eps
+    count = sample.sum(same)
+    step = sample.min(distance, ~same).min(-1, keepdims=True)
+    heap = xp.where(count >= xp.maximum(8, 0.03 * total), count / total, 0)
+    width = xp.where((count >= 2) & xp.isfinite(step), xp.maximum(step, heap), 0)
+    # Rounding is part of what any fit leaves over, so it cannot exceed what the line leaves.
+    return xp.minimum(xp.square(width).mean(-1) / 12, line.variance)

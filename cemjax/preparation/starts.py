@@ -1,0 +1,141 @@
+"""Where a fit begins: k-means on a whitened sample, or a model that the user gives."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cemjax._backend import xp
+from cemjax._backend.keys import Key, uniform
+from cemjax._backend.linalg import matmul, sandwich
+from cemjax._backend.trees import cast
+from cemjax._backend.xp import Array
+from cemjax.data.rows import Rows
+from cemjax.model.architecture import Architecture
+from cemjax.model.components import Components
+from cemjax.model.experts import Experts
+from cemjax.model.gates import ABSENT
+from cemjax.model.model import Model
+from cemjax.model.whitening import Whitening
+from cemjax.preparation.regression import LinearFit, regress, residual_factor
+
+N_CANDIDATES = 6
+N_LLOYD_STEPS = 5
+SOFTNESS = 1.5
+"""Widens the first components, so that the first passes can still move rows between them."""
+
+
+class _Points(NamedTuple):
+    values: Array  # (C, N)
+    squares: Array  # (1, N)
+
+    def distances(self, centres: Array) -> Array:
+        """Squared, from (C, K) centres: (K, N)."""
+        lengths = xp.square(centres).sum(0)[:, None] + self.squares
+        return xp.maximum(lengths - 2 * matmul(centres.T, self.values), 0)
+
+
+def draw_uniforms(key: Key, index: Array, n_components: int) -> Array:
+    """The (M, `N_CANDIDATES`) random numbers that start `index` uses."""
+    return uniform(key, index, (n_components, N_CANDIDATES))
+
+
+def _seeds(uniforms: Array, sample: Rows, points: _Points) -> Array:
+    """Greedy k-means++: (C, M) centres. The first few do not depend on M."""
+    n_components = len(uniforms)
+
+    def add_seed(m: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        nearest, centres = carry
+        odds = sample.counts * (nearest + 1e-4)
+        candidates = sample.draw(points.values, odds, uniforms[m].astype(odds.dtype))
+        outcomes = xp.minimum(nearest[None], points.distances(candidates))
+        best = sample.sum(outcomes).argmin()
+        slot = np.arange(n_components)[None] == m
+        return outcomes[best], xp.where(slot, candidates[:, best, None], centres)
+
+    blank = np.zeros((len(points.values), n_components), sample.y.dtype)
+    return xp.iterate(n_components, add_seed, (xp.full_like(sample.counts, 1e6), blank))[1]
+
+
+def from_clusters(
+    architecture: Architecture,
+    uniforms: Array,
+    sample: Rows,
+    line: LinearFit,
+    active: Array,
+    emphasis: Array,
+) -> Components:
+    """A gate on each cluster that k-means finds, and an expert that is `line` moved onto it.
+
+    Args:
+        active: (M,) false for components that are only padding.
+        emphasis: how much all of y counts in a distance, against all of x.
+    """
+    x, shares, n_outputs = sample.x.for_gates, line.gate_shares, len(sample.y)
+    stretch = xp.sqrt(xp.concatenate([shares, xp.ones_like(line.variance) * emphasis / n_outputs]))
+    stretch = stretch[:, None]
+    # Clipping keeps seeds from being spent on single rows in a heavy tail.
+    values = xp.clip(xp.concatenate([x, sample.y]), -4, 4) * stretch
+    points = _Points(values, xp.square(values).sum(0, keepdims=True))
+
+    def assign(centres: Array) -> tuple[Array, Array, Array]:
+        """(M, N) weights of the rows in each cluster, their (M,) sums, and (N,) distances."""
+        distances = xp.where(active[:, None], points.distances(centres), np.inf)
+        closest = distances.min(0)
+        members = xp.where(distances == closest[None], sample.counts[None], 0)
+        return members, sample.across(members.sum(-1)) + 1e-3, closest
+
+    def lloyd(_: Array, centres: Array) -> Array:
+        members, counts, _ = assign(centres)
+        return (sample.across(matmul(values, members.T)) + 1e-3 * centres) / counts[None]
+
+    centres = xp.iterate(N_LLOYD_STEPS, lloyd, _seeds(uniforms, sample, points))
+    members, counts, closest = assign(centres)
+    dimensions = 1 / xp.square(shares).sum() + n_outputs
+    variance = SOFTNESS * xp.maximum(sample.mean(closest), 0.02) / dimensions
+
+    # The gates share one Sigma, so its quadratic cancels and they start out linear.
+    mu = centres[: len(x)].T
+    pull = mu / variance * float(architecture.n_gate_terms > 1)
+    height = xp.where(active, xp.log(counts) - (pull * mu).sum(-1) / 2, ABSENT)
+    linear = xp.concatenate([height[:, None], pull * stretch[: len(x)].T], -1)
+    experts = _moved(sample, line, members, counts)
+    return cast(Components(experts, architecture.gates.from_linear(linear)), x.dtype)
+
+
+def _moved(sample: Rows, line: LinearFit, members: Array, counts: Array) -> Experts:
+    """Copies of `line` through each cluster, with the covariance of the residuals about them."""
+    shifts = sample.across(matmul(members, line.residuals.T)) / counts[:, None]
+    # A little of the shift is left in, lest clusters of one row have no spread at all.
+    share = (members > 0).astype(members.dtype)
+    within = line.residuals - 0.9 * matmul(shifts.T, share)
+    factor = residual_factor(sample, within) / SOFTNESS**0.5
+    moves = xp.pad(shifts[..., None], ((0, 0), (0, 0), (0, len(sample.x.experts))))
+    factors = xp.broadcast_to(factor, (len(counts), *factor.shape))
+    return Experts.from_factor(line.coefficients[None] + moves, factors)
+
+
+def from_model(
+    architecture: Architecture, model: Model, centred: Rows, sample: Rows, whitening: Whitening
+) -> Components:
+    """`model` in the units of a new `whitening`, given a whitened `sample` and the same `centred`.
+
+    The old inputs are an affine function of the new ones, which regression recovers even where a
+    decorrelation has no inverse.
+    """
+    old, new = model.whitening, whitening
+    old_x = old.inputs(centred.x + (new.x.origin - old.x.origin)[:, None])
+    old_x = sample.replace(x=old_x).masked().x
+
+    def lift(old_x: Array, new_x: Array) -> Array:
+        """The map from the new xt to the old."""
+        intercept = np.eye(1, 1 + len(new_x), dtype=new_x.dtype)
+        return xp.concatenate([intercept, regress(sample, new_x, old_x)])[None]
+
+    for_experts = lift(old_x.experts, sample.x.experts)
+    ratio = old.y.scale / new.y.scale
+    shift = ((old.y.origin - new.y.origin) + (old.y.offset - new.y.offset)) / new.y.scale
+    coefficients = matmul(model.experts.coefficients, for_experts) * ratio[None, :, None]
+    coefficients += shift[None, :, None] * for_experts[:, :1]
+    experts = Experts.from_factor(coefficients, model.factor / ratio[None, None])
+    quadratic = sandwich(for_experts.mT, model.gates.quadratic)
+    return Components(experts, architecture.gates.from_quadratic(quadratic))
