@@ -22,6 +22,7 @@ from cemjax.ensemble.fitter import N_PASSES
 from cemjax.fitting.options import MAX_ITER, TOL, Options
 from cemjax.fitting.single import fit_data
 from cemjax.model.columns import Names
+from cemjax.model.experts import CovarianceKind
 from cemjax.model.gates import GateKind
 from cemjax.prediction.mixture import Mixture, predict
 from cemjax.preparation.priors import Prior
@@ -37,7 +38,8 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     Args:
         n_components: a count for one `cemjax.fit`, or "auto" for `cemjax.fit_ensemble`.
         effort: for "auto" only; trades time for quality.
-        gate, method, prior, n_init, max_iter, tol: for a count only; see `cemjax.fit`.
+        gate, covariance, gate_inputs, expert_inputs, method, prior, n_init, max_iter, tol: for a
+            count only; see `cemjax.fit`.
 
     Attributes:
         result_: what the fit returned.
@@ -52,6 +54,9 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         *,
         effort: float = 1.0,
         gate: GateKind = "full",
+        covariance: CovarianceKind = "full",
+        gate_inputs: Any = None,
+        expert_inputs: Any = None,
         method: Any = "accelerated",
         prior: Prior | None = None,
         n_init: int = 1,
@@ -62,6 +67,9 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.random_state = random_state
         self.effort = effort
         self.gate = gate
+        self.covariance = covariance
+        self.gate_inputs = gate_inputs
+        self.expert_inputs = expert_inputs
         self.method = method
         self.prior = prior
         self.n_init = n_init
@@ -80,17 +88,17 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31 - 1)
 
+        names = Names(tuple(getattr(self, "feature_names_in_", ())) or None, outputs)
         self.result_: Any
         if self.n_components == "auto":
             self.result_ = fit_ensemble(seed, X, y, weights=sample_weight, effort=self.effort)
             self.n_iter_ = N_PASSES
         else:
             options = {k: v for k, v in vars(self).items() if k in Options.__annotations__}
-            data = distinct_rows(read_on_host(X, y, sample_weight))
+            data = distinct_rows(read_on_host(X, y, sample_weight))._replace(names=names)
             self.result_ = fit_data(seed, data, self.n_components, **options)
             self.n_iter_ = int(self.result_.n_iter)
-        inputs = tuple(getattr(self, "feature_names_in_", ())) or None
-        self.model_ = dataclasses.replace(self.result_.model, names=Names(inputs, outputs))
+        self.model_ = dataclasses.replace(self.result_.model, names=names)
         self.result_ = dataclasses.replace(self.result_, model=self.model_)
         return self
 

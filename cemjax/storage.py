@@ -1,11 +1,11 @@
 """Models as .npz files: named arrays and a JSON header, with no pickle. See docs/file-format.md."""
 
 import dataclasses
+import io
 import json
 import os
 import uuid
 import zipfile
-import zlib
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,24 +16,26 @@ import numpy as np
 from cemjax._backend.trees import cast
 from cemjax.ensemble.model import Ensemble, Member, Shrinkage
 from cemjax.ensemble.warp import Warp
-from cemjax.model.columns import Flat, Names
+from cemjax.model.architecture import Architecture
+from cemjax.model.columns import Flat, InputColumns, Names
 from cemjax.model.components import Components
-from cemjax.model.experts import Experts
+from cemjax.model.experts import COVARIANCES
 from cemjax.model.gates import GATES
 from cemjax.model.model import Model, check_shapes
 from cemjax.model.whitening import Scaling, Whitening, split_shift
 
-FORMAT, VERSION = "cemjax", 1
+FORMAT, VERSION = "cemjax", 2
 
 # The arrays of a file, by name, with a letter for each axis.
 _WHITENING = {
     **{f"whitening.{side}.{part}": side for side in "xy" for part in ("origin", "offset", "scale")},
-    "whitening.rotation": "xx",
+    "whitening.rotation": "zx",
+    "whitening.gate_map": "gx",
 }
 _COMPONENTS = {
     "experts.coefficients": "myt",
-    "experts.sharpness": "my",
-    "experts.coupling": "myy",
+    "experts.sharpness": "oy",
+    "experts.coupling": "oyy",
     "gates.coefficients": "mf",
 }
 _ENSEMBLE = {
@@ -56,6 +58,8 @@ _ATTRIBUTES = {
 }
 """Where the code's word differs from the file's. Renaming a field changes only this."""
 
+Arrays = dict[str, np.ndarray]
+
 
 def save(path: str | os.PathLike[str], model: Model | Ensemble) -> None:
     """Write `model`, or a batch of models, to exactly `path`.
@@ -70,6 +74,9 @@ def save(path: str | os.PathLike[str], model: Model | Ensemble) -> None:
         "format": FORMAT,
         "version": VERSION,
         "kind": type(model).__name__,
+        "gate": model.architecture.gates.kind,
+        "covariance": model.architecture.experts.kind,
+        "inputs": model.architecture.columns._asdict(),
         "flat": model.flat._asdict(),
         "names": model.names._asdict(),
     }
@@ -77,6 +84,7 @@ def save(path: str | os.PathLike[str], model: Model | Ensemble) -> None:
         name: attrgetter(".".join(_ATTRIBUTES.get(word, word) for word in name.split(".")))(model)
         for name in _ARRAYS[type(model).__name__]
     }
+    arrays = {name: array for name, array in arrays.items() if array is not None}
     target = Path(path).resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -97,15 +105,14 @@ def load(path: str | os.PathLike[str]) -> Model | Ensemble:
     Raises:
         ValueError: if the file is damaged, is not a cemjax model, or is from a newer release.
     """
-    unreadable = KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error
     with open(path, "rb") as file:
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                header = json.loads(archive["header"].item())
-                if header["format"] != FORMAT:
-                    raise ValueError(f"its format is {header['format']!r}")
-                model = _assemble(header, archive) if header["version"] <= VERSION else None
-        except (*unreadable, OSError, NotImplementedError) as error:
+            arrays = _read_arrays(file)
+            header = json.loads(arrays.pop("header").item())
+            if header["format"] != FORMAT:
+                raise ValueError(f"its format is {header['format']!r}")
+            model = _assemble(*_migrated(header, arrays)) if header["version"] <= VERSION else None
+        except Exception as error:  # zipfile and NumPy raise a dozen kinds at damaged bytes
             raise ValueError(f"{path} is not a cemjax model, or is damaged: {error}") from error
     if model is None:
         raise ValueError(
@@ -115,37 +122,84 @@ def load(path: str | os.PathLike[str]) -> Model | Ensemble:
     return model
 
 
-def _assemble(header: dict[str, Any], archive: Any) -> Model | Ensemble:
-    axes = _ARRAYS[header["kind"]]
-    arrays = {name: archive[name] for name in axes}
+def _read_arrays(file: Any) -> Arrays:
+    """Each entry is read to its end before it is parsed, since only then is its checksum tested."""
+    with zipfile.ZipFile(file) as archive:
+        entries = {name.removesuffix(".npy"): archive.read(name) for name in archive.namelist()}
+    return {name: np.lib.format.read_array(io.BytesIO(entry)) for name, entry in entries.items()}
+
+
+def _migrated(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
+    """The contents of a file of any version, as the present version would hold them."""
+    if header["version"] == 1:
+        n_inputs = arrays["whitening.x.scale"].shape[-1]
+        [n_terms] = (
+            a.shape[-1] for name, a in arrays.items() if name.endswith("gates.coefficients")
+        )
+        gate = {1: "constant", 1 + n_inputs: "linear"}.get(n_terms, "full")
+        header = header | {"gate": gate, "covariance": "full", "inputs": {}}
+    return header, arrays
+
+
+def _checked(header: dict[str, Any], arrays: Arrays) -> tuple[Architecture, Arrays]:
+    """What the file describes, and its arrays in the order of `_ARRAYS`, if the two agree."""
+    columns = InputColumns(**_tuples(header["inputs"]))
+    kinds = GATES[header["gate"]], COVARIANCES[header["covariance"]], columns
+    axes = dict(_ARRAYS[header["kind"]])
+    if Architecture(0, 0, 0, *kinds).shares_inputs:
+        del axes["whitening.gate_map"]
+    arrays = {name: arrays[name] for name in axes}
     if any(array.dtype not in (np.float32, np.float64) for array in arrays.values()):
         raise ValueError("its arrays are not floats")
-    first = (0,) * (arrays["whitening.rotation"].ndim - 2)
-    sizes = check_shapes(
-        {name: array[first] for name, array in arrays.items()}, list(axes.values())
-    )
-    kinds = [kind for kind in GATES.values() if len(kind.terms(sizes["x"])[0]) == sizes["f"]]
-    if sizes["t"] != sizes["x"] + 1 or not kinds:
-        raise ValueError("its arrays disagree about the number of inputs")
+    batch_shape = arrays["whitening.rotation"].shape[:-2]
+    if any(array.shape[: len(batch_shape)] != batch_shape for array in arrays.values()):
+        raise ValueError("its arrays disagree about the size of the batch")
+    first = {name: array[(0,) * len(batch_shape)] for name, array in arrays.items()}
+    sizes = check_shapes(first, list(axes.values()))
+    architecture = Architecture(sizes["m"], sizes["x"], sizes["y"], *kinds)
+    for_experts, for_gates = (np.arange(sizes["x"])[each] for each in columns.among(sizes["x"]))
+    expected = {
+        "z": len(for_experts),
+        "t": len(for_experts) + 1,
+        "g": len(for_gates),
+        "f": architecture.n_gate_terms,
+        "o": 1 if header["covariance"] == "tied" else sizes["m"],
+        "e": 2 * sizes["x"] + 1,
+        "w": sizes.get("k", 0) + 1,
+        "n": sizes.get("s", 0) + 1,
+    }
+    if any(sizes.get(axis, size) != size for axis, size in expected.items()):
+        raise ValueError("its arrays disagree about the number of inputs or components")
+    return architecture, arrays
+
+
+def _tuples(lists: dict[str, Any]) -> dict[str, Any]:
+    return {name: None if each is None else tuple(each) for name, each in lists.items()}
+
+
+def _assemble(header: dict[str, Any], arrays: Arrays) -> Model | Ensemble:
+    architecture, arrays = _checked(header, arrays)
 
     def under(prefix: str) -> list[np.ndarray]:
         return [array for name, array in arrays.items() if name.startswith(prefix)]
 
     def components(prefix: str) -> Components:
-        gates = kinds[0](arrays[prefix + "gates.coefficients"], sizes["x"])
-        return Components(Experts(*under(prefix + "experts.")), gates)
+        gates = architecture.gates(
+            arrays[prefix + "gates.coefficients"], architecture.n_gate_inputs
+        )
+        return Components(architecture.experts(*under(prefix + "experts.")), gates)
 
     x, y = (Scaling(*under(f"whitening.{side}.")) for side in "xy")
-    whitening = Whitening(x, y, arrays["whitening.rotation"])
+    whitening = Whitening(x, y, arrays["whitening.rotation"], arrays.get("whitening.gate_map"))
     model: Model | Ensemble
     if header["kind"] == "Model":
-        model = Model(*components(""), whitening)
+        model = Model(*components(""), whitening, architecture.columns)
     else:
         members = Member(components("members.components."), arrays["members.projection"])
         shrinkage, warp = Shrinkage(*under("pull.")), Warp(*under("warp."))
         weights, background = arrays["log_weights"], arrays["background"]
         model = Ensemble(members, weights, shrinkage, background, whitening, warp)
-    names = Names(**{side: given and tuple(given) for side, given in header["names"].items()})
+    names = Names(**_tuples(header["names"]))
     return dataclasses.replace(_placed(model), flat=Flat(**header["flat"]), names=names)
 
 

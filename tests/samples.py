@@ -8,6 +8,12 @@ import numpy as np
 from scipy import special, stats
 
 import cemjax
+from cemjax import Prior
+from cemjax.data.rows import Rows
+from cemjax.fitting.options import read_prior
+from cemjax.fitting.statistics import block_statistics
+from cemjax.preparation.priors import resolve_prior
+from cemjax.preparation.regression import fit_line
 
 
 def wave(n_rows=2000, seed=0):
@@ -81,3 +87,14 @@ def crossing_lines():
     x = 50 * rng.normal(size=250)
     rising, falling = 3 * x + 10 + 30 * rng.normal(size=250), 25 - 3 * x + 50 * rng.normal(size=250)
     return x, np.where(np.arange(250) < 125, rising, falling)
+
+
+def gradient_of_the_pass(model, x, y, weights):
+    """The gradient in the gates and experts that a fit would step along."""
+    units, components = model.whitening, model.components
+    x, y = (a.T - side.origin[:, None] for a, side in ((x, units.x), (y, units.y)))
+    rows = Rows(units.inputs(x), units.y.standardize(y), jax.numpy.asarray(weights)[None])
+    terms = components.evaluate(rows.x, rows.y, rows.counts)
+    statistics = block_statistics(components, terms, rows.weights, False, False)
+    flat, active = read_prior(Prior.flat(), y.dtype), np.ones(model.n_components, bool)
+    return components.score(statistics, resolve_prior(flat, rows, fit_line(rows), active))[1]

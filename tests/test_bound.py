@@ -3,17 +3,12 @@
 import jax
 import numpy as np
 import pytest
-from samples import log_terms, random_parameters, scipy_log_prob, wave
+from samples import gradient_of_the_pass, log_terms, random_parameters, scipy_log_prob, wave
 from scipy import special
 
 import cemjax
-from cemjax import Model, Prior
-from cemjax.data.rows import Rows
-from cemjax.fitting.options import read_prior
-from cemjax.fitting.statistics import block_statistics
+from cemjax import Model
 from cemjax.methods.thesis import log_width
-from cemjax.preparation.priors import resolve_prior
-from cemjax.preparation.regression import fit_line
 
 pytestmark = pytest.mark.usefixtures("x64")
 X, Y = 1.5 * np.random.default_rng(0).normal(size=(2, 200, 2))
@@ -35,17 +30,6 @@ def bound_gradient(theta, old):
 @jax.jit
 def likelihood_gradient(theta):
     return jax.grad(lambda t: WEIGHTS @ cemjax.log_prob(Model.from_parameters(t), X, Y))(theta)
-
-
-def gradient_of_the_pass(model, x, y, weights):
-    """The gradient in the gates and experts that a fit would step along."""
-    units, components = model.whitening, model.components
-    x, y = (a.T - side.origin[:, None] for a, side in ((x, units.x), (y, units.y)))
-    rows = Rows(units.inputs(x), units.y.standardize(y), jax.numpy.asarray(weights)[None])
-    terms = components.evaluate(rows.x, rows.y, rows.counts)
-    statistics = block_statistics(components, terms, rows.weights, False, False)
-    flat, active = read_prior(Prior.flat(), y.dtype), np.ones(model.n_components, bool)
-    return components.score(statistics, resolve_prior(flat, rows, fit_line(rows), active))[1]
 
 
 @jax.jit

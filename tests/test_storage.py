@@ -73,7 +73,7 @@ def test_damaged_and_foreign_files_are_refused(path):
             cemjax.load(path)
     path.write_bytes(whole)
     rewrite(path, **{"experts.sharpness": np.zeros((2, 1), np.float32)})
-    with pytest.raises(ValueError, match="sharpness must have shape"):
+    with pytest.raises(ValueError, match="coupling must have shape"):
         cemjax.load(path)
 
 

@@ -69,10 +69,10 @@ def about_mean(values: Array, active: Array) -> tuple[Array, Array]:
 
 
 def bordered(matrices: Array, corner: float) -> Array:
-    """(..., D, D) matrices with a first row and column added, zero but for the `corner`."""
+    """(..., I, J) matrices with a first row and column added, zero but for the `corner`."""
     padded = xp.pad(matrices, [(0, 0)] * (matrices.ndim - 2) + [(1, 0), (1, 0)])
-    first = np.arange(padded.shape[-1]).reshape((1,) * (padded.ndim - 2) + (-1,)) == 0
-    return add_diagonal(padded, (corner * first).astype(padded.dtype))
+    is_corner = np.indices(padded.shape[-2:]).sum(0) == 0
+    return xp.where(np.broadcast_to(is_corner, padded.shape), corner, padded)
 
 
 @functools.lru_cache(32)

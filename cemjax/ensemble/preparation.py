@@ -40,12 +40,14 @@ def prepare(
     origin, n_inputs = choose_origin(data), data.n_inputs
     rows = pack([data], origin, data.n_rows)
     summary = DeviceRows(rows, data=(data, origin)).summarize()
-    preprocessing = cast(choose_preprocessing(summary, origin), data.dtype)
+    gates = FullGates if n_inputs <= MOST_INPUTS_FOR_FULL_GATES else LinearGates
+    architecture = Architecture(1, n_inputs, data.n_outputs, gates)
+    preprocessing = cast(choose_preprocessing(architecture, summary, origin), data.dtype)
     report_outliers([data], origin, preprocessing.outliers)
     whitening, sample = preprocessing.whitening, preprocessing.apply(summary.sample)
     standard = sample.replace(x=whitening.x.standardize(summary.sample.x))
     warp = Warp.from_sample(standard)
-    bases = _bases(standard.replace(x=warp(standard.x)))
+    bases = _bases(architecture, standard.replace(x=warp(standard.x)))
 
     counts = preprocessing.apply(rows).counts
     # A fold takes all the repeats of a row, unless repeats are most of a small table.
@@ -61,20 +63,16 @@ def prepare(
     fold_of = np.pad(fold_of, (0, capacity - n_rows), constant_values=N_FOLDS)
     shared = SharedRows(jax.device_put(cast(rows, data.dtype)), np.int32(n_rows), fold_of)
 
-    gates = FullGates if n_inputs <= MOST_INPUTS_FOR_FULL_GATES else LinearGates
-    architecture = Architecture(
-        recipes.largest_size(n_rows, n_inputs), n_inputs, data.n_outputs, gates
-    )
-    largest = min(architecture.n_components, architecture.max_components)
+    largest = min(recipes.largest_size(n_rows, n_inputs), architecture.max_components)
     architecture, prior = architecture._replace(n_components=largest), _prior(sample, n_rows)
     n_scored = min(capacity, MOST_SCORED)
     return MemberFitter(shared, bases, architecture, prior, n_scored, rng, tick), whitening, warp
 
 
-def _bases(warped: Rows) -> np.ndarray:
+def _bases(architecture: Architecture, warped: Rows) -> np.ndarray:
     """The (2, Dx, 1 + 2 Dx) maps from expanded inputs to whitened ones, plain and warped."""
     n_inputs, origin = len(warped.x), np.zeros(len(warped.columns), warped.y.dtype)
-    whitening = choose_preprocessing(DeviceRows(warped).summarize(), origin).whitening
+    whitening = choose_preprocessing(architecture, DeviceRows(warped).summarize(), origin).whitening
     bases = np.zeros((2, n_inputs, 1 + 2 * n_inputs))
     bases[0, :, 1 : 1 + n_inputs] = np.eye(n_inputs)
     bases[1, :, 1 + n_inputs :] = whitening.decorrelation / whitening.x.scale

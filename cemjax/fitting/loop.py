@@ -173,7 +173,8 @@ def update(
     )
 
     def unless_padding(new: Array, old: Array) -> Array:
-        return jnp.where(prior.active.reshape((-1,) + (1,) * (new.ndim - 1)), new, old)
+        # A leaf that all components share goes with the first, which is never padding.
+        return jnp.where(prior.active[: len(new)].reshape((-1,) + (1,) * (new.ndim - 1)), new, old)
 
     completed = accepted & method.completes(state.memory)
     reached = Iterate(

@@ -19,6 +19,8 @@ from cemjax.data.rows import MESH_AXIS
 from cemjax.methods import choose_method
 from cemjax.methods.base import Method
 from cemjax.model.architecture import Architecture
+from cemjax.model.columns import Flat, InputColumns, Names, find_columns
+from cemjax.model.experts import COVARIANCES, CovarianceKind
 from cemjax.model.gates import GATES, GateKind
 from cemjax.model.model import Model
 from cemjax.preparation.priors import DEFAULT, Prior
@@ -31,6 +33,9 @@ class Options(TypedDict, total=False):
     """The options that every way to fit shares. `fit` describes them."""
 
     gate: GateKind | None
+    covariance: CovarianceKind | None
+    gate_inputs: Any
+    expert_inputs: Any
     method: Any
     prior: Prior | None
     n_init: int
@@ -180,7 +185,7 @@ def _read_init(init: Any, data: Data, n_components: int) -> Model:
             f"init has {init.n_components} components, but n_components is {n_components}."
         )
     require_alike("data to go with init", data, init)
-    init = Model(init.experts, init.gates, init.whitening)
+    init = init.labelled(Flat(), Names())
     return cast(init if is_traced(init) else jax.device_get(init), data.dtype)
 
 
@@ -188,10 +193,28 @@ def _read_architecture(
     data: Data, n_components: int, options: Mapping[str, Any], init: Model | None
 ) -> Architecture:
     """What `options` leave open is as in `init`, if there is one."""
-    gate = options.get("gate")
-    gate = (init.gate if init else "full") if gate is None else gate
-    if gate not in list(GATES):
-        raise ValueError(f"gate must be one of {list(GATES)}; got {gate!r}.")
-    architecture = Architecture(n_components, data.n_inputs, data.n_outputs, GATES[gate])
+
+    def asked(name: str, default: Any) -> Any:
+        return getattr(init, name, default) if options.get(name) is None else options[name]
+
+    def kind(name: str, kinds: Mapping[str, Any]) -> Any:
+        if (chosen := asked(name, "full")) not in list(kinds):
+            raise ValueError(f"{name} must be one of {list(kinds)}; got {chosen!r}.")
+        return kinds[chosen]
+
+    def columns(name: str) -> tuple[int, ...] | None:
+        if (chosen := asked(name, None)) is None:
+            return None
+        found = find_columns(name, chosen, data.n_inputs, data.names.x)
+        return None if len(found) == data.n_inputs else tuple(sorted(found))
+
+    architecture = Architecture(
+        n_components,
+        data.n_inputs,
+        data.n_outputs,
+        kind("gate", GATES),
+        kind("covariance", COVARIANCES),
+        InputColumns(columns("expert_inputs"), columns("gate_inputs")),
+    )
     architecture.check_limits()
     return architecture

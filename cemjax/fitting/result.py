@@ -126,7 +126,7 @@ def finish(static: StaticOptions, problem: Problem, state: State) -> FitResult:
         gates = held.replace(
             held.coefficients - about_mean(held.coefficients, active)[1]
         ).narrowed()
-    model = Model(experts, gates, units.whitening)
+    model = Model(experts, gates, units.whitening, static.architecture.columns)
 
     jacobian = units.whitening.y.log_jacobian
     gained = jacobian + units.log_volume if static.method.models_inputs else jacobian

@@ -55,7 +55,10 @@ def fit(
         progress: whether to show a bar; by default, on long fits in a terminal or notebook.
 
     Keyword Args:
-        gate: "full", "linear" or "constant"; by default that of `init`, or else "full".
+        gate: "full" (the default), "diagonal", "linear" or "constant".
+        covariance: of the experts: "full" (the default), "diagonal", or "tied", one for all.
+        gate_inputs, expert_inputs: the columns of x that each part reads, by position or name;
+            by default all. With `init`, these four options default to its own.
         method: "accelerated" (the default), "cem", "thesis", "em", or an optax optimiser.
         prior: by default `Prior()`. "thesis" and "em" ignore its gate terms.
         n_init: how many starts to try; by default 1. The one with the best objective is returned.
@@ -135,7 +138,9 @@ def _read(
 
 def _first_start(static: StaticOptions, traced: TracedOptions, source: RowSource) -> Model:
     problem, start = prepare(static, traced, source)
-    return Model(*start(np.int32(0)).trial, problem.preprocessing.whitening)
+    return Model(
+        *start(np.int32(0)).trial, problem.preprocessing.whitening, static.architecture.columns
+    )
 
 
 def _with_source(

@@ -56,7 +56,7 @@ def prepare(
 ) -> tuple[Problem, Callable[[Array], State]]:
     """Choose units and priors. Also returns a function from the number of a start to its state."""
     architecture, summary, dtype = static.architecture, source.summarize(), traced.origin.dtype
-    preprocessing = choose_preprocessing(summary, traced.origin)
+    preprocessing = choose_preprocessing(architecture, summary, traced.origin)
     sample = preprocessing.apply(summary.sample)
     active, line = (
         np.arange(architecture.n_components, dtype=np.int32) < traced.n_active,

@@ -30,7 +30,9 @@ def _table(header: Sequence[str], titles: Sequence[str], values: np.ndarray) -> 
 
 def _gate_terms(model: Model, theta: Parameters, inputs: list[str]) -> tuple[list[str], np.ndarray]:
     """log(alpha Nhat) as a polynomial in x: its free terms' names, and (terms, M) coefficients."""
-    gates = model.gates.from_quadratic(GaussianGates(*theta[:3]).quadratic)
+    read = np.array([-1, *model.gate_inputs]) + 1
+    gates = model.gates.from_quadratic(GaussianGates(*theta[:3]).quadratic[:, read][..., read])
+    inputs = [inputs[column] for column in model.gate_inputs]
 
     def name(i: int, j: int) -> str:
         if i == 0:
@@ -47,17 +49,21 @@ def summarize_fit(result: Any) -> Summary:
     header = [f"component {m}" for m in range(model.n_components)]
     shares = np.asarray(result.shares)
     estimate = "the MAP estimate" if result.is_map else "maximum likelihood"
+    covariance = f"{model.covariance} covariances, " * (model.covariance != "full")
     parts = [
-        f"{model.n_components} components, {model.gate} gates, {model.n_parameters} free "
-        f"parameters, {float(result.n_rows):.8g} rows\n"
+        f"{model.n_components} components, {model.gate} gates, {covariance}"
+        f"{model.n_parameters} free parameters, {float(result.n_rows):.8g} rows\n"
         f"{Status(int(result.status)).name} after {int(result.n_iter)} iterations\n"
         f"log-likelihood {float(result.log_likelihood):.5g} per row\n"
         f"BIC {float(result.bic):.6g}, AIC {float(result.aic):.6g}, evaluated at {estimate}",
         "Shares\n" + _table(header, ["share"], shares[None]),
     ]
+    read = list(model.expert_inputs)
     for k, output in enumerate(labels("y", model.n_outputs, model.names.y)):
-        rows = np.column_stack([theta.nu[:, k], theta.Gamma[:, k], np.sqrt(theta.Omega[:, k, k])])
-        terms = ["intercept", *inputs, "noise sd"]
+        rows = np.column_stack(
+            [theta.nu[:, k], theta.Gamma[:, k, read], np.sqrt(theta.Omega[:, k, k])]
+        )
+        terms = ["intercept", *(inputs[column] for column in read), "noise sd"]
         parts.append(f"Experts for {output}\n" + _table(header, terms, rows.T))
     if model.n_components > 1:
         base = int(shares.argmax())

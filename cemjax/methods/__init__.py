@@ -18,6 +18,11 @@ def choose_method(method: Any, architecture: Architecture) -> Method:
         "em": JointEM(architecture.gates.kind),
     }
     if isinstance(method, str) and method in named:
+        if method in ("thesis", "em") and not architecture.is_original:
+            raise ValueError(
+                f'method="{method}" knows only the original model: full covariances, gates that '
+                'are not diagonal, and all inputs for both. Use "accelerated" or "cem".'
+            )
         return named[method]
     if hasattr(method, "init") and hasattr(method, "update"):
         from cemjax.methods.gradient import Gradient  # spares other users optax's import time

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from cemjax.model.columns import InputColumns
+from cemjax.model.experts import Experts
 from cemjax.model.gates import FullGates, Gates
 
 MAX_INPUTS = 1024
@@ -19,10 +21,26 @@ class Architecture(NamedTuple):
     n_inputs: int
     n_outputs: int
     gates: type[Gates]
+    experts: type[Experts] = Experts
+    columns: InputColumns = InputColumns()
+
+    @property
+    def n_gate_inputs(self) -> int:
+        return self.n_inputs if self.columns.gates is None else len(self.columns.gates)
+
+    @property
+    def shares_inputs(self) -> bool:
+        """Whether gates and experts read the very same whitened inputs."""
+        return self.gates.decorrelated and self.columns.gates == self.columns.experts
+
+    @property
+    def is_original(self) -> bool:
+        """Whether this is a joint mixture of Eq. 7.13, conditioned."""
+        return self.experts is Experts and self.shares_inputs and self.columns.gates is None
 
     @property
     def n_gate_terms(self) -> int:
-        return len(self.gates.terms(self.n_inputs)[0])
+        return len(self.gates.terms(self.n_gate_inputs)[0])
 
     @property
     def floats_per_row(self) -> int:
@@ -44,11 +62,11 @@ class Architecture(NamedTuple):
 
     def check_limits(self) -> None:
         """Refuse, before anything is allocated, a model too large to fit."""
-        if self.gates is FullGates and self.n_inputs > MAX_INPUTS_OF_FULL_GATES:
+        if self.gates is FullGates and self.n_gate_inputs > MAX_INPUTS_OF_FULL_GATES:
             raise ValueError(
-                f"x has {self.n_inputs} columns, over the limit of {MAX_INPUTS_OF_FULL_GATES} for "
-                f'full gates. Use gate="linear" (up to {MAX_INPUTS} columns), or project x onto '
-                "fewer columns."
+                f"The gates read {self.n_gate_inputs} columns, over the limit of "
+                f'{MAX_INPUTS_OF_FULL_GATES} for full gates. Use gate="linear" (up to {MAX_INPUTS} '
+                "columns), or name fewer in gate_inputs."
             )
         if self.n_inputs > MAX_INPUTS:
             raise ValueError(

@@ -21,6 +21,17 @@ class Names(NamedTuple):
     y: tuple[str, ...] | None = None
 
 
+class InputColumns(NamedTuple):
+    """The positions of the columns of x that each part reads, in order; `None` for all."""
+
+    experts: tuple[int, ...] | None = None
+    gates: tuple[int, ...] | None = None
+
+    def among(self, n_inputs: int) -> tuple[np.ndarray, np.ndarray]:
+        experts, gates = (np.array(range(n_inputs) if own is None else own, int) for own in self)
+        return experts, gates
+
+
 def labels(symbol: str, width: int, names: Sequence[str] | None) -> list[str]:
     """What to call each column in reports, plots and warnings."""
     if names:
@@ -32,7 +43,19 @@ def find_column(argument: str, label: Any, width: int, names: Sequence[str] | No
     """The position of the column that `label` names or counts."""
     if isinstance(label, str) and names and label in names:
         return names.index(label)
-    if hasattr(label, "__index__") and np.ndim(label) == 0 and -width <= label < width:
+    is_position = np.ndim(label) == 0 and np.asarray(label).dtype.kind in "iu"
+    if is_position and -width <= label < width:
         return operator.index(label) % width
     choices = f"0 to {width - 1}" + (f", or {list(names)}" if names else "")
     raise ValueError(f"{argument} refers to column {label!r}, but the columns are {choices}.")
+
+
+def find_columns(
+    argument: str, chosen: Any, width: int, names: Sequence[str] | None
+) -> tuple[int, ...]:
+    """Likewise for one label or several, each of another column."""
+    chosen = [chosen] if isinstance(chosen, str) or not np.iterable(chosen) else chosen
+    found = tuple(find_column(argument, label, width, names) for label in chosen)
+    if len(set(found)) < len(found):
+        raise ValueError(f"{argument} refers to a column more than once.")
+    return found

@@ -1,11 +1,13 @@
 """Experts: N(y; nu + Gamma x, Omega) of Eq. 7.15, for whitened x and standard y.
 
 With xt = [1; x], expert m has the mean B xt and the precision U'U, so B holds (nu, Gamma), and the
-lower-triangular U holds Omega. Its residuals are e = U (y - B xt).
+lower-triangular U holds Omega. Its residuals are e = U (y - B xt). To add a kind of covariance,
+subclass `Experts` with its `from_factor`, `pool` and `n_covariance_parameters`.
 """
 
 import dataclasses
-from typing import NamedTuple, Self
+import math
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +28,8 @@ from cemjax._backend.linalg import (
 )
 from cemjax._backend.xp import Array
 from cemjax.model.curvature import Curvature, Dense, cheapest, weighted_sums
+
+CovarianceKind = Literal["full"]
 
 LOG_SQRT_2PI = 0.5 * float(np.log(2 * np.pi))
 
@@ -75,10 +79,16 @@ class Experts:
     log_diagonal: Array
     lower: Array
 
+    kind: ClassVar[CovarianceKind] = "full"
+
+    def __init_subclass__(cls, kind: CovarianceKind) -> None:
+        cls.kind, COVARIANCES[kind] = kind, jax.tree_util.register_dataclass(cls)
+
     # Set-up and export, on the host or on a device.
 
     @classmethod
     def from_factor(cls, coefficients: Array, factor: Array) -> Self:
+        """The experts of this kind whose covariances are nearest those of (M, Dy, Dy) U."""
         scale = diagonal(factor)
         return cls(coefficients, xp.log(scale), xp.tril(factor / scale[..., None], -1))
 
@@ -88,14 +98,19 @@ class Experts:
 
     @property
     def n_parameters(self) -> int:
-        n_components, n_outputs, size = self.coefficients.shape[-3:]
-        return n_components * (n_outputs * size + n_outputs * (n_outputs + 1) // 2)
+        return math.prod(self.coefficients.shape[-3:]) + self.n_covariance_parameters
+
+    @property
+    def n_covariance_parameters(self) -> int:
+        n_covariances, n_outputs = self.log_diagonal.shape[-2:]
+        return n_covariances * n_outputs * (n_outputs + 1) // 2
 
     @property
     def factor(self) -> Array:
         """U, as (M, Dy, Dy)."""
         unit = identity_like(self.lower) + xp.tril(self.lower, -1)
-        return xp.exp(self.log_diagonal)[..., None] * unit
+        factor = xp.exp(self.log_diagonal)[..., None] * unit
+        return xp.broadcast_to(factor, self.coefficients.shape[:-1] + factor.shape[-1:])
 
     def with_log_diagonal(self, log_diagonal: Array) -> Self:
         return dataclasses.replace(self, log_diagonal=log_diagonal)
@@ -153,6 +168,10 @@ class Experts:
         heights = (sums.counts[:, None] * self.log_diagonal).sum()
         return heights - (sums.residual_moments.T * self._residual_map).sum()
 
+    def pool(self, count: Array, scatter: Array, active: Array) -> tuple[Array, Array]:
+        """What each covariance is estimated from, given each expert's (M, Dy) and (M, Dy, Dy)."""
+        return count, scatter
+
     def _curvature_kind(self, exact: bool) -> type[Curvature]:
         return Dense if exact else cheapest(self.n_inputs + 1)
 
@@ -181,7 +200,9 @@ class Experts:
         # A sliver of the old residuals covers what rounding took from the new ones.
         sliver, count = jitter(U.dtype), sums.counts[:, None]
         after = add_diagonal(after, pseudo_scatter + sliver * (abs(diagonal(before)) + 1e-3))
-        count = count + pseudo_count + sliver * (count + 1e-3)
+        count, after = self.pool(
+            count + pseudo_count + sliver * (count + 1e-3), after, prior.active
+        )
         factor = matmul(inverse_cholesky(after) * jnp.sqrt(count)[..., None], U)
         factor = jnp.where(jnp.isfinite(factor).all((1, 2), keepdims=True), factor, U)
         return self.from_factor(self.coefficients + change, factor).floored(prior)
@@ -190,9 +211,12 @@ class Experts:
         self, gradient: Self, curvature: Curvature, sums: ExpertSums, prior: ExpertPrior
     ) -> Self:
         """The change that `maximize` makes, to first order. It is linear in the `gradient`."""
-        U, (pseudo_count, pseudo_scatter) = self.factor, self._pseudo_rows(prior)
+        pseudo_count, pseudo_scatter = self._pseudo_rows(prior)
         count = sums.counts[:, None] + pseudo_count + 1e-3
-        scatter = abs(diagonal(self._scatter(sums)) + pseudo_scatter)
+        count, scatter = self.pool(
+            count, add_diagonal(self._scatter(sums), pseudo_scatter), prior.active
+        )
+        U, scatter = self.factor[: len(count)], abs(diagonal(scatter))
         # With the logarithmic mean as curvature, one step lands on the variance scatter / count.
         log_ratio = jnp.log(jnp.maximum(scatter / count, 1e-3))
         growth = jnp.where(abs(log_ratio) < 1e-3, 1, jnp.expm1(log_ratio) / log_ratio)
@@ -221,6 +245,10 @@ class Experts:
         count = about_mean(pooled, prior.active)[1] + 1 - prior.noise_pooling
         fixed = prior.noise_variance[None] * jnp.exp(2 * self.log_diagonal)
         return prior.noise_count * count, prior.noise_count * (fixed + pooled)
+
+
+COVARIANCES: dict[str, type[Experts]] = {"full": Experts}
+"""Each kind of expert, by the name that users give its covariance."""
 
 
 def _joined(x: Array, y: Array) -> Array:

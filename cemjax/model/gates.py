@@ -68,6 +68,8 @@ class Gates:
     n_inputs: int = dataclasses.field(metadata={"static": True})
 
     kind: ClassVar[GateKind]
+    decorrelated: ClassVar[bool] = True
+    """Whether the inputs may be mixed. If so, a linear map of x gives gates of the same kind."""
 
     def __init_subclass__(cls, kind: GateKind) -> None:
         cls.kind, GATES[kind] = kind, jax.tree_util.register_dataclass(cls)

@@ -13,9 +13,9 @@ from jax.typing import ArrayLike
 
 from cemjax._backend.trees import cast, in_float64, is_traced
 from cemjax.model.architecture import Architecture
-from cemjax.model.columns import Flat, Names
+from cemjax.model.columns import Flat, InputColumns, Names
 from cemjax.model.components import Components
-from cemjax.model.experts import Experts
+from cemjax.model.experts import CovarianceKind, Experts
 from cemjax.model.gates import GateKind, Gates
 from cemjax.model.parameters import Joint, Parameters, condition, externalize, internalize
 from cemjax.model.whitening import Whitening
@@ -48,7 +48,7 @@ class Predictor(Protocol):
 @partial(
     jax.tree_util.register_dataclass,
     data_fields=["experts", "gates", "whitening"],
-    meta_fields=["flat"],
+    meta_fields=["columns", "flat"],
     # In the tree's structure, names would force a compile for each table.
     drop_fields=["names"],
 )
@@ -63,6 +63,7 @@ class Model:
     experts: Experts
     gates: Gates
     whitening: Whitening
+    columns: InputColumns = InputColumns()
     flat: Flat = Flat()
     names: Names = Names()
 
@@ -145,6 +146,19 @@ class Model:
         return self.gates.kind
 
     @property
+    def covariance(self) -> CovarianceKind:
+        return self.experts.kind
+
+    @property
+    def gate_inputs(self) -> tuple[int, ...]:
+        """The positions of the columns of x that the gates read."""
+        return tuple(self.columns.among(self.n_inputs)[1].tolist())
+
+    @property
+    def expert_inputs(self) -> tuple[int, ...]:
+        return tuple(self.columns.among(self.n_inputs)[0].tolist())
+
+    @property
     def n_parameters(self) -> int:
         """The count of free parameters. One gate is redundant, since only ratios matter."""
         gates = (self.n_components - 1) * self.gates.coefficients.shape[-1]
@@ -152,7 +166,8 @@ class Model:
 
     @property
     def architecture(self) -> Architecture:
-        return Architecture(self.n_components, self.n_inputs, self.n_outputs, type(self.gates))
+        sizes = self.n_components, self.n_inputs, self.n_outputs
+        return Architecture(*sizes, type(self.gates), type(self.experts), self.columns)
 
     @property
     def factor(self) -> Array:
@@ -164,10 +179,18 @@ class Model:
     def __repr__(self) -> str:
         if not hasattr(self.gates.coefficients, "shape"):  # as in a tree of axes or shardings
             return f"Model({self.experts}, {self.gates}, {self.whitening})"
-        batch = f", batch_shape={self.batch_shape}" if self.batch_shape else ""
+        unusual = {
+            "covariance": None if self.covariance == "full" else self.covariance,
+            "gate_inputs": self.columns.gates,
+            "expert_inputs": self.columns.experts,
+            "batch_shape": self.batch_shape or None,
+        }
+        rest = "".join(
+            f", {name}={value!r}" for name, value in unusual.items() if value is not None
+        )
         return (
             f"Model(n_components={self.n_components}, n_inputs={self.n_inputs}, "
-            f"n_outputs={self.n_outputs}, gate={self.gate!r}{batch})"
+            f"n_outputs={self.n_outputs}, gate={self.gate!r}{rest})"
         )
 
 

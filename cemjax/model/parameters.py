@@ -153,7 +153,8 @@ def externalize(components: Components, whitening: Whitening) -> Parameters:
     """The inverse of `internalize`, for any leading batch axes."""
     x, y = (Scaling(*(leaf[..., None, :] for leaf in side)) for side in whitening[:2])
     decorrelation = whitening.decorrelation[..., None, :, :]
-    quadratic = sandwich(bordered(decorrelation, 1).mT, components.gates.make_proper().quadratic)
+    lift = bordered(whitening.for_gates[..., None, :, :], 1)
+    quadratic = sandwich(lift.mT, components.gates.make_proper().quadratic)
     # Directions that the gates ignore, such as constant columns, get unit spread.
     quadratic -= bordered(gram(whitening.unread_by_gates), 0)[..., None, :, :] / 2
     bells = GaussianGates.from_quadratic(quadratic)

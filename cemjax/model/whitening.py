@@ -62,19 +62,31 @@ class Inputs(NamedTuple):
 
 
 class Whitening(NamedTuple):
-    """Scalings for x and y, and a (Dx, Dx) map that decorrelates standard x."""
+    """Scalings for x and y, and the maps from standard x to what each part reads.
+
+    Attributes:
+        decorrelation: (D, Dx), to the experts' D inputs.
+        gate_map: likewise for the gates, if they read others.
+    """
 
     x: Scaling
     y: Scaling
     decorrelation: Array
+    gate_map: Array | None = None
+
+    @property
+    def for_gates(self) -> Array:
+        return self.decorrelation if self.gate_map is None else self.gate_map
 
     def inputs(self, centred: Array) -> Inputs:
         """From (Dx, B) centred inputs."""
-        return Inputs(_within_reach(matmul(self.decorrelation, self.x.standardize(centred))))
+        standard = self.x.standardize(centred)
+        maps = [each for each in (self.decorrelation, self.gate_map) if each is not None]
+        return Inputs(*(_within_reach(matmul(each, standard)) for each in maps))
 
     @property
     def unread_by_gates(self) -> Array:
         """The (Dx, Dx) projection on the directions of standard x that the gates ignore."""
-        seen = gram(self.decorrelation)
+        seen = gram(self.for_gates)
         ridge = jitter(seen.dtype) ** 1.25 * (1 + diagonal(seen))
         return identity_like(seen) - matmul(invert_definite(add_diagonal(seen, ridge)), seen)

@@ -24,7 +24,7 @@ from cemjax.data.queries import (
     require_aligned,
     require_single,
 )
-from cemjax.model.columns import find_column
+from cemjax.model.columns import find_columns
 from cemjax.model.model import Predictor
 from cemjax.model.whitening import Scaling
 from cemjax.prediction import modes, moments, quantiles, regions, sampling, unscaling
@@ -197,7 +197,7 @@ class Mixture:
     def marginal(self, outputs: int | str | Iterable[int | str]) -> Self:
         """The mixture over some outputs, by position or name. A bare one gives a flat y."""
         is_bare = isinstance(outputs, str) or not np.iterable(outputs)
-        kept = self._find("outputs", [outputs] if is_bare else outputs)  # type: ignore[arg-type, list-item]
+        kept = self._find("outputs", outputs)
         if not kept:
             raise ValueError("outputs must list at least one output.")
         selection = self._outputs._replace(kept=kept)
@@ -251,14 +251,11 @@ class Mixture:
         require_aligned("y", rows.shape[:-1], self._flat, self.shape, self._model.flat.x)
         return rows
 
-    def _find(self, argument: str, labels: Iterable[int | str]) -> tuple[int, ...]:
+    def _find(self, argument: str, labels: Any) -> tuple[int, ...]:
         """The model's numbers for outputs that are named, or counted within this mixture."""
         require_single(self._model)
         kept = self._outputs.kept
-        found = [kept[find_column(argument, label, len(kept), self.names)] for label in labels]
-        if len(set(found)) < len(found):
-            raise ValueError(f"{argument} refers to an output more than once.")
-        return tuple(found)
+        return tuple(kept[i] for i in find_columns(argument, labels, len(kept), self.names))
 
     @property
     def _scaling(self) -> Scaling:

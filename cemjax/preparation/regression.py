@@ -95,7 +95,7 @@ def _shares(sample: Rows, x: Array, residuals: Array) -> Array:
 
     knots = np.arange(-3, 4, dtype=x.dtype)
     evidence = xp.maximum(xp.stack_map(explained_near, knots, xp.on_device(x)).sum(0) - 6, 0)
-    evidence += (30 + 1e-3 * sample.sum()) / len(x)
+    evidence += (30 + 1e-3 * sample.sum()) / max(len(x), 1)
     return evidence / evidence.sum()
 
 

@@ -9,6 +9,7 @@ from cemjax._backend.linalg import add_diagonal, diagonal, inverse_cholesky, mat
 from cemjax._backend.trees import cast
 from cemjax._backend.xp import Array
 from cemjax.data.rows import Rows
+from cemjax.model.architecture import Architecture
 from cemjax.model.whitening import Scaling, Whitening
 from cemjax.preparation.outliers import OutlierLimits, find_outliers, middle_of
 from cemjax.preparation.sample import DataSummary, Extent
@@ -37,7 +38,9 @@ class Preprocessing(NamedTuple):
         return rows.replace(x=x, y=y, weights=weights).masked()
 
 
-def choose_preprocessing(summary: DataSummary, origin: Array) -> Preprocessing:
+def choose_preprocessing(
+    architecture: Architecture, summary: DataSummary, origin: Array
+) -> Preprocessing:
     """For data centred on the (Dx + Dy,) `origin`."""
     extent = cast(summary.extent, origin.dtype)
     weight_scale = xp.maximum(1, extent.n_rows.astype(origin.dtype) / extent.weight)
@@ -47,10 +50,26 @@ def choose_preprocessing(summary: DataSummary, origin: Array) -> Preprocessing:
     scaling, varies, two_valued = _scaling(sample, extent, origin, middle)
     split = len(sample.x)
     x, y = Scaling(*(a[:split] for a in scaling)), Scaling(*(a[split:] for a in scaling))
-    decorrelation, log_stretch = _decorrelation(
-        sample, x.standardize(sample.x), varies[:split], two_valued[:split]
-    )
-    whitening = Whitening(x, y, decorrelation)
+    standard = x.standardize(sample.x)
+
+    def map_to(columns: np.ndarray, decorrelated: bool) -> tuple[Array, Array]:
+        """The (D, Dx) map to the whitened `columns`, and its log determinant."""
+        selection = np.eye(split, dtype=standard.dtype)[columns]
+        if not decorrelated:
+            return xp.where(varies[columns, None], selection, 0), 0
+        if len(columns) == split:
+            return _decorrelation(sample, standard, varies[:split], two_valued[:split])
+        own, log_det = _decorrelation(
+            sample, standard[columns], varies[columns], two_valued[columns]
+        )
+        return matmul(own, selection), log_det
+
+    for_experts, for_gates = architecture.columns.among(split)
+    decorrelation, log_stretch = map_to(for_experts, True)
+    gate_map = None
+    if not architecture.shares_inputs:
+        gate_map, _ = map_to(for_gates, architecture.gates.decorrelated)
+    whitening = Whitening(x, y, decorrelation, gate_map)
     return Preprocessing(whitening, outliers, weight_scale, log_stretch + x.log_jacobian)
 
 

@@ -12,7 +12,6 @@ from cemjax._backend.xp import Array
 from cemjax.data.rows import Rows
 from cemjax.model.architecture import Architecture
 from cemjax.model.components import Components
-from cemjax.model.experts import Experts
 from cemjax.model.gates import ABSENT
 from cemjax.model.model import Model
 from cemjax.model.whitening import Whitening
@@ -98,12 +97,12 @@ def from_clusters(
     pull = mu / variance * float(architecture.n_gate_terms > 1)
     height = xp.where(active, xp.log(counts) - (pull * mu).sum(-1) / 2, ABSENT)
     linear = xp.concatenate([height[:, None], pull * stretch[: len(x)].T], -1)
-    experts = _moved(sample, line, members, counts)
+    experts = architecture.experts.from_factor(*_moved(sample, line, members, counts))
     return cast(Components(experts, architecture.gates.from_linear(linear)), x.dtype)
 
 
-def _moved(sample: Rows, line: LinearFit, members: Array, counts: Array) -> Experts:
-    """Copies of `line` through each cluster, with the covariance of the residuals about them."""
+def _moved(sample: Rows, line: LinearFit, members: Array, counts: Array) -> tuple[Array, Array]:
+    """Copies of `line` through each cluster, and the factor of the residuals about them."""
     shifts = sample.across(matmul(members, line.residuals.T)) / counts[:, None]
     # A little of the shift is left in, lest clusters of one row have no spread at all.
     share = (members > 0).astype(members.dtype)
@@ -111,7 +110,7 @@ def _moved(sample: Rows, line: LinearFit, members: Array, counts: Array) -> Expe
     factor = residual_factor(sample, within) / SOFTNESS**0.5
     moves = xp.pad(shifts[..., None], ((0, 0), (0, 0), (0, len(sample.x.experts))))
     factors = xp.broadcast_to(factor, (len(counts), *factor.shape))
-    return Experts.from_factor(line.coefficients[None] + moves, factors)
+    return line.coefficients[None] + moves, factors
 
 
 def from_model(
@@ -126,16 +125,23 @@ def from_model(
     old_x = old.inputs(centred.x + (new.x.origin - old.x.origin)[:, None])
     old_x = sample.replace(x=old_x).masked().x
 
-    def lift(old_x: Array, new_x: Array) -> Array:
-        """The map from the new xt to the old."""
-        intercept = np.eye(1, 1 + len(new_x), dtype=new_x.dtype)
-        return xp.concatenate([intercept, regress(sample, new_x, old_x)])[None]
+    def lift(old_x: Array, new_x: Array, guess: Array | None = None) -> Array:
+        """The map from the new xt to the old, as a correction to any `guess` of its slopes."""
+        affine = regress(sample, new_x, old_x if guess is None else old_x - matmul(guess, new_x))
+        affine += 0 if guess is None else xp.pad(guess, ((0, 0), (1, 0)))
+        return xp.concatenate([np.eye(1, 1 + len(new_x), dtype=new_x.dtype), affine])[None]
 
     for_experts = lift(old_x.experts, sample.x.experts)
     ratio = old.y.scale / new.y.scale
     shift = ((old.y.origin - new.y.origin) + (old.y.offset - new.y.offset)) / new.y.scale
     coefficients = matmul(model.experts.coefficients, for_experts) * ratio[None, :, None]
     coefficients += shift[None, :, None] * for_experts[:, :1]
-    experts = Experts.from_factor(coefficients, model.factor / ratio[None, None])
-    quadratic = sandwich(for_experts.mT, model.gates.quadratic)
+    experts = architecture.experts.from_factor(coefficients, model.factor / ratio[None, None])
+    for_gates = for_experts
+    if old_x.gates is not None or sample.x.gates is not None:
+        guess = None
+        if not architecture.gates.decorrelated:  # regression alone would mix collinear columns
+            guess = matmul(old.for_gates * (new.x.scale / old.x.scale)[None], new.for_gates.T)
+        for_gates = lift(old_x.for_gates, sample.x.for_gates, guess)
+    quadratic = sandwich(for_gates.mT, model.gates.quadratic)
     return Components(experts, architecture.gates.from_quadratic(quadratic))
