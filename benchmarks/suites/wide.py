@@ -17,7 +17,7 @@ from benchmarks.synthetic import SMALL, SMALL_ITERATIONS, Shape
 from benchmarks.timing import Run, in_new_process, interleave, raw
 
 N_ITERATIONS = 100
-GATES: list[Any] = ["linear", "constant"]
+GATES: list[Any] = ["linear", "diagonal", "constant"]
 
 AMES = """
 import json, time

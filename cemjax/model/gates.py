@@ -26,7 +26,7 @@ from cemjax._backend.linalg import (
 from cemjax._backend.xp import Array
 from cemjax.model.curvature import Curvature, Dense, cheapest, weighted_sums
 
-GateKind = Literal["full", "linear", "constant"]
+GateKind = Literal["full", "diagonal", "linear", "constant"]
 
 ABSENT = -1e30
 """The logit of a component that only pads a model to a shape already compiled."""
@@ -197,6 +197,20 @@ class LinearGates(Gates, kind="linear"):
 
     def features(self, x: Array) -> Array:
         return with_intercept(x)
+
+
+class DiagonalGates(Gates, kind="diagonal"):
+    """Bells along the user's own axes."""
+
+    decorrelated = False
+
+    @staticmethod
+    def terms(n_inputs: int) -> tuple[np.ndarray, ...]:
+        inputs = np.arange(1, n_inputs + 1)
+        return np.r_[0, 0 * inputs, inputs], np.r_[0, inputs, inputs]
+
+    def features(self, x: Array) -> Array:
+        return jnp.concatenate(jax.lax.optimization_barrier([with_intercept(x), jnp.square(x)]))
 
 
 class FullGates(Gates, kind="full"):
