@@ -18,6 +18,7 @@ from cemjax._backend.linalg import (
     about_mean,
     add_diagonal,
     diagonal,
+    gram,
     identity_like,
     inverse_cholesky,
     invert_lower,
@@ -29,7 +30,7 @@ from cemjax._backend.linalg import (
 from cemjax._backend.xp import Array
 from cemjax.model.curvature import Curvature, Dense, cheapest, weighted_sums
 
-CovarianceKind = Literal["full"]
+CovarianceKind = Literal["full", "diagonal", "tied"]
 
 LOG_SQRT_2PI = 0.5 * float(np.log(2 * np.pi))
 
@@ -249,6 +250,44 @@ class Experts:
 
 COVARIANCES: dict[str, type[Experts]] = {"full": Experts}
 """Each kind of expert, by the name that users give its covariance."""
+
+
+class DiagonalExperts(Experts, kind="diagonal"):
+    """Outputs that are independent within each expert. `lower` is zero, and is not read."""
+
+    @classmethod
+    def from_factor(cls, coefficients: Array, factor: Array) -> Self:
+        variances = xp.square(invert_lower(factor)).sum(-1)
+        return cls(coefficients, -0.5 * xp.log(variances), xp.zeros_like(factor))
+
+    @property
+    def n_covariance_parameters(self) -> int:
+        return math.prod(self.log_diagonal.shape[-2:])
+
+    @property
+    def factor(self) -> Array:
+        return xp.exp(self.log_diagonal)[..., None] * identity_like(self.lower)
+
+    def pool(self, count: Array, scatter: Array, active: Array) -> tuple[Array, Array]:
+        return count, scatter * identity_like(scatter)
+
+
+class TiedExperts(Experts, kind="tied"):
+    """One covariance for all: `log_diagonal` and `lower` have a leading axis of 1."""
+
+    @classmethod
+    def from_factor(cls, coefficients: Array, factor: Array) -> Self:
+        # Averaged in the units of the first, which keeps the digits of nearly repeated outputs.
+        roots = matmul(factor[:1], invert_lower(factor))
+        shared = matmul(inverse_cholesky(gram(roots.mT).mean(0, keepdims=True)), factor[:1])
+        return super().from_factor(coefficients, shared)
+
+    def pool(self, count: Array, scatter: Array, active: Array) -> tuple[Array, Array]:
+        count, scatter = (
+            jnp.where(active[:, None], count, 0),
+            jnp.where(active[:, None, None], scatter, 0),
+        )
+        return count.sum(0, keepdims=True), scatter.sum(0, keepdims=True)
 
 
 def _joined(x: Array, y: Array) -> Array:
