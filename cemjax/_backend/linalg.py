@@ -4,6 +4,7 @@ On a device, factorisations are Gaussian elimination in array operations, becaus
 calls in one program can deadlock jaxlib 0.10.2 on a CPU, and Python 3.11 can install no later one.
 """
 
+import contextlib
 import functools
 
 import jax.numpy as jnp
@@ -112,37 +113,35 @@ def _eliminate(matrices: Array) -> tuple[Array, Array]:
 
 def inverse_cholesky(matrices: Array) -> Array:
     """The lower-triangular W with `W @ matrices @ W.mT = I`; not finite unless definite."""
-    if _suits_lapack(matrices):
-        return _invert_by_lapack(matrices, factorize=True)
-    if matrices.shape[-1] > 2 * PANEL:
-        return _inverse_cholesky_by_panels(matrices)
+    size, on_device = matrices.shape[-1], xp.on_device(matrices)
+    if size > 2 * PANEL:
+        return (_inverse_cholesky_by_panels if on_device else _inverse_cholesky_by_halves)(matrices)
+    if not on_device:
+        # LAPACK refuses a whole stack if one is not definite; elimination marks only that one.
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return invert_lower(np.linalg.cholesky(matrices))
     eliminator, pivots = _eliminate(matrices)
     return eliminator / xp.sqrt(pivots)[..., None]
 
 
 def invert_lower(matrices: Array) -> Array:
     """The inverses of lower-triangular (..., D, D) `matrices`."""
-    if _suits_lapack(matrices):
-        return _invert_by_lapack(matrices, factorize=False)
+    if not xp.on_device(matrices):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return np.linalg.inv(matrices.mT).mT  # of upper triangles, so that no rows are swapped
     eliminator, pivots = _eliminate(matrices)
     return eliminator / pivots[..., None]
 
 
-def _suits_lapack(matrices: Array) -> bool:
-    """It takes one matrix at a time, so a stack of tiny ones is quicker by elimination."""
-    return not xp.on_device(matrices) and matrices.shape[-1] > PANEL
-
-
-def _invert_by_lapack(matrices: np.ndarray, factorize: bool) -> np.ndarray:
-    from scipy.linalg import get_lapack_funcs  # spares narrow fits a tenth of a second
-
-    potrf, trtri = get_lapack_funcs(("potrf", "trtri"), (matrices,))
-    inverses = np.empty_like(matrices)
-    for index in np.ndindex(matrices.shape[:-2]):
-        upper, failed = potrf(matrices[index].T) if factorize else (matrices[index].T, 0)
-        inverse, singular = trtri(upper)
-        inverses[index] = np.nan if failed or singular else inverse.T
-    return inverses
+def _inverse_cholesky_by_halves(matrices: np.ndarray) -> np.ndarray:
+    """NumPy has no triangular inverse. SciPy's has threads of its own, which fight NumPy's."""
+    a, b = np.s_[: matrices.shape[-1] // 2], np.s_[matrices.shape[-1] // 2 :]
+    whitener = np.zeros_like(matrices)
+    whitener[..., a, a] = first = inverse_cholesky(matrices[..., a, a])
+    cross = matrices[..., b, a] @ first.mT
+    whitener[..., b, b] = second = inverse_cholesky(matrices[..., b, b] - cross @ cross.mT)
+    whitener[..., b, a] = -second @ cross @ first
+    return whitener
 
 
 def _inverse_cholesky_by_panels(matrices: Array) -> Array:
