@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cemjax.data.queries import read_centred, read_x
+from cemjax.data.tables import require_paired
 from cemjax.model.columns import find_column, labels
 from cemjax.model.model import Predictor
 from cemjax.model.whitening import Scaling
@@ -44,6 +45,7 @@ def density(
     ax: Axes | None = None,
 ) -> Axes:
     """Shade p(y | x) for one input and one output, under the data if `y` is given."""
+    require_paired({"x": x, "y": y})
     sweep = _sweep(model, x, input)
     p = sweep.mixture.marginal(output)
     ax = _axes_with_data(ax, model, sweep, y, output)
@@ -91,6 +93,7 @@ def experts(
 
     The colours are those of `gates`.
     """
+    require_paired({"x": x, "y": y})
     sweep = _sweep(model, x, input)
     p = sweep.mixture.marginal(output)
     ax = _axes_with_data(ax, model, sweep, y, output)

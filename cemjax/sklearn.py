@@ -9,14 +9,16 @@ try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
     from sklearn.pipeline import Pipeline
     from sklearn.utils import check_random_state
+    from sklearn.utils.metadata_routing import MetadataRequest
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:
     raise ImportError(
         'cemjax.sklearn needs scikit-learn. In a clone of cemjax, run: pip install ".[sklearn]"'
     ) from error
 
-from cemjax.data.arrays import column_names, to_floats
+from cemjax.data.arrays import has_mask, to_floats
 from cemjax.data.checks import distinct_rows, read_on_host
+from cemjax.data.tables import as_table, require_paired
 from cemjax.ensemble.building import fit_ensemble
 from cemjax.ensemble.fitter import N_PASSES
 from cemjax.fitting.options import MAX_ITER, TOL, Options
@@ -78,10 +80,11 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit (N, Dx) `X` to (N,) or (N, Dy) `y`. Rows of weight 0 are absent."""
-        outputs = column_names(y)
+        require_paired({"X": X, "y": y, "sample_weight": sample_weight})
+        outputs = table.names if (table := as_table("y", y)) else None
         unchecked = {"dtype": _FLOATS, "ensure_all_finite": False}
         X, y = validate_data(
-            self, _unmasked(X), _unmasked(y),
+            self, _screened("X", X), _screened("y", y),
             validate_separately=(unchecked, {**unchecked, "ensure_2d": False}),
         )  # fmt: skip
         seed = self.random_state
@@ -105,7 +108,11 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def predict_distribution(self, X: Any) -> Mixture:
         """p(y | x) for each row."""
         check_is_fitted(self)
-        return predict(self.model_, validate_data(self, _unmasked(X), reset=False, dtype=_FLOATS))
+        if (table := as_table("X", X)) and not table.is_series:
+            # as an array, it would lose its row labels
+            return predict(self.model_, validate_data(self, X, reset=False, skip_check_array=True))
+        rows = validate_data(self, _screened("X", X), reset=False, dtype=_FLOATS)
+        return predict(self.model_, rows)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The conditional means, and with `return_std` the standard deviations too."""
@@ -113,20 +120,45 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         mean = np.array(distribution.mean(), np.float64)
         return (mean, np.array(distribution.std(), np.float64)) if return_std else mean
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The R^2 of the conditional means."""
+        require_paired({"X": X, "y": y, "sample_weight": sample_weight})
+        return super().score(X, _screened("y", y), _screened("sample_weight", sample_weight))
+
     def log_likelihood(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The mean of log p(y | x) over the rows."""
+        require_paired({"X": X, "y": y, "sample_weight": sample_weight})
+        weights = None if sample_weight is None else to_floats("sample_weight", sample_weight)
         log_prob = np.asarray(self.predict_distribution(X).log_prob(y), np.float64)
-        return float(np.average(log_prob, weights=sample_weight))
+        return float(np.average(log_prob, weights=weights))
 
 
 def log_likelihood_scorer(estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
     """A `scoring=` function: the mean log-likelihood of a `CEMRegressor`, or a pipeline to one."""
+    require_paired({"X": X, "y": y, "sample_weight": sample_weight})  # before a step drops labels
     while isinstance(estimator := getattr(estimator, "best_estimator_", estimator), Pipeline):
         X = estimator[:-1].transform(X) if len(estimator) > 1 else X
         estimator = estimator[-1]
     return estimator.log_likelihood(X, y, sample_weight)
 
 
-def _unmasked(value: Any) -> Any:
-    """scikit-learn would drop a mask, and read the values under it."""
-    return to_floats("X and y", value) if np.ma.isMaskedArray(value) else value
+def _request_weights() -> MetadataRequest:
+    request = MetadataRequest(owner=log_likelihood_scorer.__name__)
+    request.score.add_request(param="sample_weight", alias=True)
+    return request
+
+
+# scikit-learn reads no signature when it routes metadata, or when it has several scorers: it asks
+# each scorer through these. As attributes, they leave a function that pickles by its name.
+vars(log_likelihood_scorer).update(
+    get_metadata_routing=_request_weights, _accept_sample_weight=lambda: True
+)
+
+
+def _screened(argument: str, value: Any) -> Any:
+    """`value`, safe for scikit-learn, which would read under a mask and take dates as ticks."""
+    if has_mask(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "mM"):
+        return to_floats(argument, value)
+    if as_table(argument, value):
+        to_floats(argument, value)  # for its refusals; scikit-learn needs the table for its names
+    return value

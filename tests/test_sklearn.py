@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from samples import score, wave
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -48,6 +49,26 @@ def test_grid_search_sees_through_a_pipeline():
     ).fit(FRAME, Y)
     assert search.best_params_ == {"cemregressor__n_components": 4}
     assert search.best_score_ == pytest.approx(0.1, abs=0.1)
+
+
+@pytest.mark.parametrize("routing", [False, True])
+@pytest.mark.parametrize("several", [False, True])
+def test_grid_search_weights_the_scores(routing, several):
+    weights, (train, test) = 1.0 + 9 * (X[:, 0] > 1), np.arange(2000).reshape(2, -1)
+    fitted = CEMRegressor(1, 0).fit(X[train], Y[train], weights[train])
+    scorer = pickle.loads(pickle.dumps(log_likelihood_scorer))
+    with config_context(enable_metadata_routing=routing):
+        regressor = CEMRegressor(1, 0)
+        search = GridSearchCV(
+            regressor.set_fit_request(sample_weight=True) if routing else regressor,
+            {},
+            scoring={"score": scorer} if several else scorer,
+            cv=[(train, test)],
+            refit=False,
+        ).fit(X, Y, sample_weight=weights)
+    expected = np.average(cemjax.log_prob(fitted.model_, X[test], Y[test]), weights=weights[test])
+    assert search.cv_results_["mean_test_score"] == pytest.approx([expected])
+    assert scorer(fitted, X[test], Y[test], weights[test]) == pytest.approx(expected)
 
 
 def test_the_default_is_an_ensemble():

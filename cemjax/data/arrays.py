@@ -1,5 +1,6 @@
 """From what users hold (lists, arrays, tables) to arrays of floats, or to a clear error."""
 
+import itertools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,16 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cemjax._backend.trees import is_traced, stays_on_device
-
-_NUMERIC = "biuf"
-
-
-def column_names(value: Any) -> tuple[str, ...] | None:
-    """The names of a table's columns, or of a series, unless they only count from zero."""
-    names = list(value.columns if hasattr(value, "columns") else [getattr(value, "name", None)])
-    if names in ([None], list(range(len(names)))):
-        return None
-    return tuple(map(str, names))
+from cemjax.data.tables import NUMERIC, Table, as_names, as_table, index_of, times_error
 
 
 def describe_entry(index: Sequence[int], names: Sequence[str] | None) -> str:
@@ -33,21 +25,44 @@ def to_floats(name: str, value: Any) -> Any:
 
     The result is a NumPy array, unless `value` stays on its device.
     """
+    return _to_floats(name, value, as_table(name, value))
+
+
+def _to_floats(name: str, value: Any, table: Table | None) -> Any:
     if isinstance(value, list | tuple) and value and is_traced(value[0], value[-1]):
         value = jnp.asarray(value)
-    array = value if stays_on_device(value) else _to_numpy(name, value)
-    if array.dtype == object:
-        return _from_objects(name, array, column_names(value))
-    if array.dtype.kind not in _NUMERIC and not jnp.issubdtype(array.dtype, jnp.floating):
-        kind = {"c": "complex numbers", "M": "dates", "m": "durations"}.get(array.dtype.kind)
+    if table:
+        array = table.to_numpy(name)
+    else:
+        array = value if stays_on_device(value) else _to_numpy(name, value)
+    kind, size = array.dtype.kind, array.dtype.itemsize
+    if kind == "O":
+        return _from_objects(name, array, table.names if table else None)
+    if kind in "mM":
+        raise times_error(name, "holds", array.dtype)
+    if kind not in NUMERIC and not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(
-            f"{name} must hold real numbers, but holds {kind or 'text'} ({array.dtype}), from "
-            "row 0 on. Convert or encode it first."
+            f"{name} must hold real numbers, but holds "
+            f"{'complex numbers' if kind == 'c' else 'text'} ({array.dtype}), from row 0 on. "
+            "Convert or encode it first."
         )
-    dtype = np.float64 if array.dtype.itemsize > 4 or array.dtype in ("i4", "u4") else np.float32
+    dtype = np.float64 if size > (2 if kind in "iu" else 4) else np.float32
     if isinstance(array, np.ndarray):
         return np.ma.filled(array.astype(dtype, copy=False), np.nan)
     return array.astype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def has_mask(value: Any) -> bool:
+    """Whether `value` is a masked array, or lists one at any depth."""
+    level = [value]
+    while True:
+        kinds = set(map(type, level))
+        if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+            return True
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            return False
+        lists = (each for each in level if isinstance(each, list | tuple))
+        level = list(itertools.chain.from_iterable(lists))
 
 
 def _to_numpy(name: str, value: Any) -> np.ndarray:
@@ -55,12 +70,8 @@ def _to_numpy(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} is a mapping. Pass an array, or a table such as a DataFrame.")
     if hasattr(value, "toarray"):
         raise ValueError(f"{name} is a sparse matrix. Pass {name}.toarray().")
-    if hasattr(value, "iloc"):  # pandas would box mixed or nullable columns, entry by entry
-        dtypes = list(value.dtypes) if value.ndim == 2 else [value.dtype]
-        if all(dtype.kind in _NUMERIC for dtype in dtypes):
-            narrow = all(dtype == np.float32 for dtype in dtypes)
-            return value.to_numpy(np.float32 if narrow else np.float64, na_value=np.nan)
-        return value.astype(object).to_numpy(na_value=None)
+    if isinstance(value, list | tuple) and has_mask(value):  # NumPy would drop the masks
+        value = [to_floats(name, each) for each in value]
     try:
         array = value if np.ma.isMaskedArray(value) else np.asarray(value)
     except ValueError as error:
@@ -69,9 +80,11 @@ def _to_numpy(name: str, value: Any) -> np.ndarray:
 
 
 def _from_objects(name: str, array: np.ndarray, names: Sequence[str] | None) -> np.ndarray:
+    array = np.ma.filled(array, np.nan)
     for index, entry in np.ndenumerate(array):
         is_real = isinstance(entry, numbers.Real | np.bool_) or hasattr(entry, "as_integer_ratio")
-        if not is_real and entry is not None:
+        # NumPy counts its durations among the integers.
+        if (not is_real and entry is not None) or isinstance(entry, np.timedelta64):
             raise ValueError(
                 f"{name} must hold real numbers, but {describe_entry(index, names)} is {entry!r}. "
                 "Convert dates to numbers and encode categories (pandas.get_dummies) first."
@@ -109,22 +122,18 @@ class Columns(NamedTuple):
             )
 
 
-def read_columns(argument: str, value: Any, is_flat: Callable[[Any], bool]) -> Columns:
-    """The one reader. `is_flat` tells from the array whether it lacks a column axis."""
-    array = to_floats(argument, value)
-    flat = is_flat(array)
-    # A series that has a column axis is one row of a table, and its index holds the names.
-    is_row = hasattr(value, "iloc") and array.ndim == 1 and not flat and len(array) > 1
-    names = column_names(value.to_frame().T if is_row else value)
-    return Columns(argument, array[..., None] if flat else array, flat, names)
+def read_columns(argument: str, value: Any, is_flat: Callable[[Any, bool], bool]) -> Columns:
+    """The one reader.
 
-
-def require_paired(x: Any, y: Any) -> None:
-    """Raise if two pandas objects hold the same rows in different orders."""
-    if not (hasattr(x, "iloc") and hasattr(y, "iloc")) or x.index.equals(y.index):
-        return
-    if len(x) == len(y) and x.index.is_unique and x.index.isin(y.index).all():
-        raise ValueError(
-            "x and y have the same index labels in different orders. Pair them by label with "
-            "y.loc[x.index], or by position with y.to_numpy()."
-        )
+    `is_flat` tells whether the array lacks a column axis, given also whether it was a 2-D table.
+    """
+    table = as_table(argument, value)
+    array = _to_floats(argument, value, table)
+    flat = is_flat(array, table is not None and not table.is_series)
+    array, names = array[..., None] if flat else array, table.names if table else None
+    if table and array.ndim == 1 and len(array) > 1:
+        # A series that has a column axis is one row of a table, and its index holds the names.
+        names = None if (index := index_of(value)) is None else as_names(list(index))
+    if names and array.shape[-1:] != (len(names),):  # they name something other than columns
+        names = None
+    return Columns(argument, array, flat, names)

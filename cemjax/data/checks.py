@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from cemjax._backend.trees import stays_on_device
-from cemjax.data.arrays import Columns, read_columns, require_paired, to_floats
+from cemjax.data.arrays import Columns, read_columns, to_floats
+from cemjax.data.tables import Indexes, require_paired
 from cemjax.model.columns import Flat, Names
 
 
@@ -19,6 +20,7 @@ class Data(NamedTuple):
         held_out: whether the rows are only scored.
         first_row: the number that messages give to row 0.
         numbers: the user's numbers for the rows, if they have been reordered.
+        indexes: the row labels that came with x, y and weights, while the rows are as given.
     """
 
     x: Any
@@ -29,6 +31,7 @@ class Data(NamedTuple):
     held_out: bool = False
     first_row: int = 0
     numbers: np.ndarray | None = None
+    indexes: Indexes = ()
 
     @property
     def n_rows(self) -> int:
@@ -64,7 +67,7 @@ class Data(NamedTuple):
     def map(self, function: Callable[[Any], Any]) -> Self:
         """With `function` applied to x, y and any weights."""
         weights = None if self.weights is None else function(self.weights)
-        return self._replace(x=function(self.x), y=function(self.y), weights=weights)
+        return self._replace(x=function(self.x), y=function(self.y), weights=weights, indexes=())
 
     def rows(self, start: int, stop: int) -> Self:
         span = (slice(None),) * (self.x.ndim - 2) + (slice(start, stop),)
@@ -75,10 +78,10 @@ def read(
     x: Any, y: Any, weights: Any = None, *, stacked: bool = False, held_out: bool = False
 ) -> Data:
     """Check the types and shapes of rows. `require_valid` checks their values."""
-    require_paired(x, y)
     prefix, (rank, lead) = "validation " * held_out, (2, "sets, N") if stacked else (1, "N")
+    indexes = require_paired({"x": x, "y": y, "weights": weights}, where=prefix)
     sides = [
-        read_columns(prefix + name, value, lambda array: array.ndim == rank)
+        read_columns(prefix + name, value, lambda array, _: array.ndim == rank)
         for name, value in (("x", x), ("y", y))
     ]
     for argument, array, _, _ in sides:
@@ -99,7 +102,7 @@ def read(
             raise ValueError(
                 f"weights must have shape {x.shape[:rank]}, one for each row; got {weights.shape}."
             )
-    return Data(x, y, weights, Flat(*flat), Names(*names), held_out)
+    return Data(x, y, weights, Flat(*flat), Names(*names), held_out, indexes=indexes)
 
 
 def require_alike(what: str, data: Data, other: Any) -> None:
@@ -181,4 +184,5 @@ def distinct_rows(data: Data) -> Data:
     x, y = x[order], y[order]
     firsts = np.flatnonzero(np.append(True, (x[1:] != x[:-1]).any(1) | (y[1:] != y[:-1]).any(1)))
     weights = np.add.reduceat(weights[order], firsts)
-    return data._replace(x=x[firsts], y=y[firsts], weights=weights, numbers=numbers[order[firsts]])
+    numbers = numbers[order[firsts]]
+    return data._replace(x=x[firsts], y=y[firsts], weights=weights, numbers=numbers, indexes=())

@@ -8,6 +8,7 @@ import numpy as np
 from cemjax._backend.trees import stays_on_device
 from cemjax.data.arrays import read_columns, to_floats
 from cemjax.data.packing import centre
+from cemjax.data.tables import Indexes, require_paired
 from cemjax.model.model import Predictor
 
 Shape = tuple[int, ...]
@@ -37,9 +38,9 @@ def read_centred(
     """`value` as (..., C) rows less the (C,) `origin`, in its dtype. Only y may be infinite."""
     width = len(origin)
 
-    def is_flat(array: Any) -> bool:
+    def is_flat(array: Any, is_table: bool) -> bool:
         is_vector = width == 1 and array.ndim <= 1 and array.shape != (1,)
-        return is_vector or (flat and not hasattr(value, "columns"))
+        return is_vector or (flat and not is_table)
 
     columns = read_columns(argument, value, is_flat)
     shape = columns.values.shape
@@ -53,6 +54,11 @@ def read_centred(
     if not stays_on_device(columns.values):
         columns._replace(names=names).require_finite(infinite_ok=argument == "y")
     return centre([columns.values.reshape(-1, width)], origin).T.reshape(shape)
+
+
+def pair_rows(argument: str, value: Any, rows: Any, earlier: Indexes = ()) -> Indexes:
+    """`require_paired` for a `value` read as (..., C) `rows`. A lone row's index names columns."""
+    return require_paired({argument: value}, earlier) if rows.ndim > 1 else earlier
 
 
 def read_probabilities(name: str, value: Any) -> Any:

@@ -15,15 +15,16 @@ from jax.typing import ArrayLike
 from cemjax._backend.keys import read_key
 from cemjax._backend.linalg import gram
 from cemjax._backend.trees import stays_on_device
-from cemjax.data.arrays import require_paired
 from cemjax.data.queries import (
     Shape,
+    pair_rows,
     read_centred,
     read_probabilities,
     read_x,
     require_aligned,
     require_single,
 )
+from cemjax.data.tables import Indexes
 from cemjax.model.columns import find_columns
 from cemjax.model.model import Predictor
 from cemjax.model.whitening import Scaling
@@ -48,12 +49,11 @@ def predict(model: Predictor, x: ArrayLike) -> "Mixture":
     """
     rows = read_x(model, x)
     outputs = Outputs(tuple(range(len(model.whitening.y.scale))))
-    return Mixture(model, rows, (), outputs, model.flat.y)
+    return Mixture(model, rows, (), outputs, model.flat.y, pair_rows("x", x, rows))
 
 
 def log_prob(model: Predictor, x: ArrayLike, y: ArrayLike) -> Array:
     """log p(y | x) of Eq. 7.15 for each row, in the user's units."""
-    require_paired(x, y)
     return predict(model, x).log_prob(y)
 
 
@@ -61,6 +61,8 @@ def log_prob(model: Predictor, x: ArrayLike, y: ArrayLike) -> Array:
     jax.tree_util.register_dataclass,
     data_fields=["_model", "_x", "_given"],
     meta_fields=["_outputs", "_flat"],
+    # In the tree's structure, row labels would force a compile for each table.
+    drop_fields=["_indexes"],
 )
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Mixture:
@@ -76,6 +78,7 @@ class Mixture:
     _given: tuple[Any, ...]
     _outputs: Outputs
     _flat: bool
+    _indexes: Indexes = ()
 
     @property
     def shape(self) -> Shape:
@@ -221,7 +224,9 @@ class Mixture:
             name, origin = f"values[{label!r}]", scaling_of(self._model, (i,)).origin
             column = read_centred(name, value, origin, flat=True, names=None)
             require_aligned(name, column.shape[:-1], True, mixture.shape, self._model.flat.x)
-            mixture = dataclasses.replace(mixture, _given=(*mixture._given, column))
+            indexes = pair_rows(name, value, column, mixture._indexes)
+            given = (*mixture._given, column)
+            mixture = dataclasses.replace(mixture, _given=given, _indexes=indexes)
         return dataclasses.replace(mixture, _outputs=Outputs(kept, self._outputs.known + known))
 
     def __repr__(self) -> str:
@@ -249,6 +254,7 @@ class Mixture:
         require_single(self._model)
         rows = read_centred("y", y, self._scaling.origin, self._flat, self.names)
         require_aligned("y", rows.shape[:-1], self._flat, self.shape, self._model.flat.x)
+        pair_rows("y", y, rows, self._indexes)
         return rows
 
     def _find(self, argument: str, labels: Any) -> tuple[int, ...]:
