@@ -65,6 +65,9 @@ def save(path: str | os.PathLike[str], model: Model | Ensemble) -> None:
     """Write `model`, or a batch of models, to exactly `path`.
 
     The file appears whole or not at all, so an interrupted save leaves any old one intact.
+
+    Raises:
+        ValueError: if `load` would refuse the file, as for one model that is not finite.
     """
     if not isinstance(model, Model | Ensemble):
         raise ValueError(
@@ -80,18 +83,19 @@ def save(path: str | os.PathLike[str], model: Model | Ensemble) -> None:
         "flat": model.flat._asdict(),
         "names": model.names._asdict(),
     }
-    arrays = {
-        name: attrgetter(".".join(_ATTRIBUTES.get(word, word) for word in name.split(".")))(model)
-        for name in _ARRAYS[type(model).__name__]
-    }
-    arrays = {name: array for name, array in arrays.items() if array is not None}
+    text, arrays = json.dumps(header), _arrays_of(model)
+    try:
+        _checked(json.loads(text), arrays)
+        _require_usable(arrays)
+    except ValueError as error:
+        raise ValueError(f"model cannot be saved: {error}") from error
     target = Path(path).resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
             if target.exists():
                 draft.chmod(target.stat().st_mode)
-            np.savez(file, header=json.dumps(header), **arrays)
+            np.savez(file, header=text, **arrays)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
@@ -122,11 +126,31 @@ def load(path: str | os.PathLike[str]) -> Model | Ensemble:
     return model
 
 
+def _arrays_of(model: Model | Ensemble) -> dict[str, Any]:
+    arrays = {
+        name: attrgetter(".".join(_ATTRIBUTES.get(word, word) for word in name.split(".")))(model)
+        for name in _ARRAYS[type(model).__name__]
+    }
+    return {name: np.asarray(array) for name, array in arrays.items() if array is not None}
+
+
 def _read_arrays(file: Any) -> Arrays:
     """Each entry is read to its end before it is parsed, since only then is its checksum tested."""
     with zipfile.ZipFile(file) as archive:
+        if sum(each.compress_size for each in archive.infolist()) > os.fstat(file.fileno()).st_size:
+            raise ValueError("its entries claim more bytes than it has")
         entries = {name.removesuffix(".npy"): archive.read(name) for name in archive.namelist()}
-    return {name: np.lib.format.read_array(io.BytesIO(entry)) for name, entry in entries.items()}
+    return {name: _parsed(entry) for name, entry in entries.items()}
+
+
+def _parsed(entry: bytes) -> np.ndarray:
+    """A view of a .npy file's bytes. NumPy's reader would first allocate any shape declared."""
+    npy, stream = np.lib.format, io.BytesIO(entry)
+    is_first = npy.read_magic(stream) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(stream)
+    values = np.frombuffer(entry, dtype, offset=stream.tell())
+    return values.reshape(shape, order="F" if is_fortran else "C")
 
 
 def _migrated(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
@@ -157,11 +181,16 @@ def _checked(header: dict[str, Any], arrays: Arrays) -> tuple[Architecture, Arra
     first = {name: array[(0,) * len(batch_shape)] for name, array in arrays.items()}
     sizes = check_shapes(first, list(axes.values()))
     architecture = Architecture(sizes["m"], sizes["x"], sizes["y"], *kinds)
-    for_experts, for_gates = (np.arange(sizes["x"])[each] for each in columns.among(sizes["x"]))
+    if not min(sizes["m"], sizes["x"], sizes["y"]):
+        raise ValueError("it has no components, inputs or outputs")
+    _check_columns(header, sizes)
+    for_experts, for_gates = columns.among(sizes["x"])
+    # Listing the gates' terms takes the square of their inputs, which this map must first match.
+    if sizes.get("g", sizes["z"]) != len(for_gates):
+        raise ValueError("its arrays disagree about the number of the gates' inputs")
     expected = {
         "z": len(for_experts),
         "t": len(for_experts) + 1,
-        "g": len(for_gates),
         "f": architecture.n_gate_terms,
         "o": 1 if header["covariance"] == "tied" else sizes["m"],
         "e": 2 * sizes["x"] + 1,
@@ -171,6 +200,36 @@ def _checked(header: dict[str, Any], arrays: Arrays) -> tuple[Architecture, Arra
     if any(sizes.get(axis, size) != size for axis, size in expected.items()):
         raise ValueError("its arrays disagree about the number of inputs or components")
     return architecture, arrays
+
+
+def _check_columns(header: dict[str, Any], sizes: dict[str, int]) -> None:
+    """Raise unless what the header says of the columns fits arrays of these `sizes`."""
+
+    def lists(value: Any, kind: type) -> bool:
+        return isinstance(value, list) and all(type(each) is kind for each in value)
+
+    for side in "xy":
+        flat, names, width = header["flat"][side], header["names"][side], sizes[side]
+        if not isinstance(flat, bool) or (flat and width > 1):
+            raise ValueError(f"flat.{side} must be a boolean, and false for several columns")
+        if names is not None and not (lists(names, str) and len(names) == width):
+            raise ValueError(f"names.{side} must list a string for each of {width} columns")
+    for part, own in header["inputs"].items():
+        if own is None:
+            continue
+        if not lists(own, int) or len(set(own) & set(range(sizes["x"]))) < len(own):
+            raise ValueError(f"inputs.{part} must list distinct columns of x")
+
+
+def _require_usable(arrays: Arrays) -> None:
+    """Raise at values that no model has. A batch passes, since it may hold failed fits."""
+    if arrays["whitening.rotation"].ndim > 2:
+        return
+    for name, array in arrays.items():
+        if not np.isfinite(array).all():
+            raise ValueError(f"{name} is not finite in {array.dtype}")
+        if name.endswith(".scale") and not (array > 0).all():
+            raise ValueError(f"{name} is not positive in {array.dtype}")
 
 
 def _tuples(lists: dict[str, Any]) -> dict[str, Any]:
@@ -199,8 +258,11 @@ def _assemble(header: dict[str, Any], arrays: Arrays) -> Model | Ensemble:
         shrinkage, warp = Shrinkage(*under("pull.")), Warp(*under("warp."))
         weights, background = arrays["log_weights"], arrays["background"]
         model = Ensemble(members, weights, shrinkage, background, whitening, warp)
+    with np.errstate(all="ignore"):
+        model = _placed(model)
+    _require_usable(_arrays_of(model))  # after the cast, which may overflow
     names = Names(**_tuples(header["names"]))
-    return dataclasses.replace(_placed(model), flat=Flat(**header["flat"]), names=names)
+    return dataclasses.replace(model, flat=Flat(**header["flat"]), names=names)
 
 
 def _placed(model: Any) -> Any:

@@ -1,5 +1,8 @@
 import dataclasses
+import io
 import json
+import tracemalloc
+import zipfile
 from pathlib import Path
 
 import jax
@@ -74,6 +77,102 @@ def test_damaged_and_foreign_files_are_refused(path):
     path.write_bytes(whole)
     rewrite(path, **{"experts.sharpness": np.zeros((2, 1), np.float32)})
     with pytest.raises(ValueError, match="coupling must have shape"):
+        cemjax.load(path)
+
+
+def test_a_flipped_bit_is_refused_or_harmless(path, rng):
+    # Entries longer than one read of zipfile's can be parsed before their checksum is reached.
+    model = cemjax.Model.from_parameters(random_parameters(rng, n_components=400))
+    cemjax.save(path, model)
+    whole = path.read_bytes()
+    header = whole.index(b"\x93NUMPY", whole.index(b"gates.coefficients"))
+    spans = [(0, len(whole)), (header, header + 80), (whole.index(b"PK\1\2"), len(whole))]
+    for bit in np.concatenate([rng.integers(8 * low, 8 * high, 300) for low, high in spans]):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        try:
+            loaded = cemjax.load(path)
+        except ValueError:
+            continue
+        jax.tree.map(np.testing.assert_array_equal, loaded, model)
+
+
+def assert_refused_in_little_memory(path):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="damaged"):
+            cemjax.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("shape", [(10**8,), (10**9, 10**9)])
+def test_an_absurd_shape_allocates_nothing(path, shape):
+    entry = io.BytesIO()
+    declared = {"descr": "<f4", "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(entry, declared)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("gates.coefficients.npy", entry.getvalue())
+    assert_refused_in_little_memory(path)
+
+
+def test_an_absurd_entry_size_allocates_nothing(path):
+    whole = bytearray(path.read_bytes())
+    sizes = whole.index(b"PK\1\2") + 20
+    whole[sizes : sizes + 8] = 2 * (10**9).to_bytes(4, "little")
+    path.write_bytes(whole)
+    assert_refused_in_little_memory(path)
+
+
+def test_an_absurd_number_of_inputs_allocates_nothing(path):
+    wide = {f"whitening.x.{part}": np.ones(4000) for part in ("origin", "offset", "scale")}
+    header = {"gate": "full", "names": {"x": None, "y": None}}
+    rewrite(path, header, **wide, **{"whitening.rotation": np.ones((2, 4000))})
+    assert_refused_in_little_memory(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("gates.coefficients", np.nan, "not finite"),
+        ("experts.sharpness", -np.inf, "not finite"),
+        ("whitening.x.scale", 0, "not positive"),
+        ("whitening.y.scale", -1, "not positive"),
+        ("whitening.y.scale", 1e60, "not finite in float32"),
+    ],
+)
+def test_impossible_values_are_refused(path, name, value, message):
+    with np.load(path) as archive:
+        shape = archive[name].shape
+    rewrite(path, **{name: np.full(shape, value, float)})
+    with pytest.raises(ValueError, match=f"{name} is {message}"):
+        cemjax.load(path)
+
+
+def test_a_failed_fit_is_saved_only_in_a_batch(path):
+    failed, before = jax.tree.map(lambda leaf: leaf * np.nan, MODEL), path.read_bytes()
+    for model in (failed, dataclasses.replace(MODEL, names=MODEL.names._replace(x=("a",)))):
+        with pytest.raises(ValueError, match="cannot be saved"):
+            cemjax.save(path, model)
+    assert path.read_bytes() == before
+    batch = jax.tree.map(lambda *leaves: np.stack(leaves), failed, MODEL)
+    cemjax.save(path, batch)
+    jax.tree.map(np.testing.assert_array_equal, cemjax.load(path), batch)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        *({"names": {"x": names, "y": None}} for names in (["a"], [], "ab", [1, 2])),
+        *({"flat": {"x": flat, "y": True}} for flat in ("no", 0, None, True)),
+    ],
+    ids=str,
+)
+def test_a_malformed_header_is_refused(path, header):
+    rewrite(path, header)
+    with pytest.raises(ValueError, match=r"(names|flat)\.x must"):
         cemjax.load(path)
 
 
