@@ -68,16 +68,35 @@ class Model:
     names: Names = Names()
 
     @classmethod
-    def from_parameters(cls, theta: Parameters) -> Self:
-        """The model with these parameters, and full gates. Differentiable."""
+    def from_parameters(cls, theta: Parameters, *, like: Predictor | None = None) -> Self:
+        """The model with these parameters, and full gates. Differentiable.
+
+        Args:
+            like: a model from which to take the column names, and whether x and y are flat.
+                Parameters hold neither, so without it x and y have a column axis and no names.
+
+        Example:
+            >>> import cemjax
+            >>> model = cemjax.fit(0, [0, 1, 2, 3], [0, 2, 1, 3], 1).model
+            >>> copy = Model.from_parameters(model.parameters(), like=model)
+            >>> cemjax.predict(copy, [1, 2]).mean().shape
+            (2,)
+        """
         theta = Parameters(*map(_as_array, theta))
-        check_shapes(theta._asdict(), ["m", "mx", "mxx", "my", "myx", "myy"])
+        sizes = check_shapes(theta._asdict(), ["m", "mx", "mxx", "my", "myx", "myy"])
+        widths = sizes["x"], sizes["y"]
+        if like is not None and widths != (like.architecture.n_inputs, like.architecture.n_outputs):
+            raise ValueError(
+                f"like must have {widths[0]} input and {widths[1]} output columns, as theta has; "
+                f"got {like}."
+            )
         dtype = _working_dtype(theta)
         components, whitening = cast(in_float64(internalize, theta), dtype)
         leaves = jax.tree.leaves((components, whitening))
         if not is_traced(leaves) and not all(np.isfinite(leaf).all() for leaf in leaves):
             raise ValueError("theta must be finite, with Sigma and Omega positive definite.")
-        return jax.device_put(cls(*components, whitening))
+        model = jax.device_put(cls(*components, whitening))
+        return model if like is None else model.labelled(like.flat, like.names)
 
     @classmethod
     def from_joint(

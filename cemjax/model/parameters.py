@@ -122,13 +122,56 @@ def _outer(scale: Array) -> Array:
     return scale[..., None, :, None] * scale[..., None, None, :]
 
 
-def _natural_whitening(theta: Parameters) -> Whitening:
-    """Units in which `theta` is well conditioned: those of the product of its gates."""
+def _distances(points: Array, means: Array, covariances: Array) -> Array:
+    """(K, M): from (K, C) points to each of M Gaussians, in its own deviations."""
+    whiteners = inverse_cholesky(covariances)
+
+    def from_point(point: Array) -> Array:
+        return xp.sqrt(xp.square(matvec(whiteners, point[None] - means)).sum(-1))
+
+    return xp.stack_map(from_point, points, is_traced(points))
+
+
+def _least_rounded(errors: Array, votes: Array) -> Array:
+    """Which of K centres suits most components, given their (K, M) errors in epsilons."""
+    # The cost is bounded, so that a component that is beyond saving cannot drag the others along.
+    return (votes[None] / (1 + xp.square(errors / 1e3))).sum(-1).argmax()
+
+
+def _centre_of_x(theta: Parameters, log_mass: Array, votes: Array) -> Array:
+    """The peak of the product of the gates, or the centre of one, whichever keeps more digits.
+
+    Held about a point d deviations from its data, an expert is rounded by d epsilons, and a gate
+    by d^2. The gate matters only if it has a rival for those data.
+    """
     precisions = invert_definite(theta.Sigma)
-    spread = invert_definite(precisions.mean(0))
-    centre = matvec(spread, matvec(precisions, theta.mu).mean(0))
-    x = _scaling(centre, spread)
-    y = _scaling((theta.nu + matvec(theta.Gamma, centre[None])).mean(0), theta.Omega.mean(0))
+    peak = matvec(invert_definite(precisions.mean(0)), matvec(precisions, theta.mu).mean(0))
+    candidates = xp.concatenate([peak[None], theta.mu])
+    distances = _distances(candidates, theta.mu, theta.Sigma)
+    has_rival = (distances[1:] < 10).sum(-1) > 1
+    # A steep gate is the flank of a bell too tall for a density: its data lie where it nears 1.
+    flank = xp.sqrt(2 * xp.maximum(xp.minimum(theta.log_alpha, log_mass), 0))
+    d = abs(distances - flank[None])
+    return candidates[_least_rounded(xp.where(has_rival[None], xp.square(d), d), votes)]
+
+
+def _typical_spread(covariances: Array) -> Array:
+    """The one of median volume, widened until whitening clips no values that another explains."""
+    typical = covariances[log_volume(covariances).argsort()[len(covariances) // 2]]
+    widest = (diagonal(covariances) / diagonal(typical)[None]).max()
+    return typical * xp.maximum(1, widest / 1e8)
+
+
+def _natural_whitening(theta: Parameters) -> Whitening:
+    """Units that suit most components, however narrow, wide or far off the others are."""
+    log_mass = theta.log_alpha + log_volume(theta.Sigma)
+    votes = 1 + xp.exp(log_mass - xp.logsumexp(log_mass))  # one each, and mass breaks ties
+    centre = _centre_of_x(theta, log_mass, votes)
+    means = theta.nu + matvec(theta.Gamma, centre[None])
+    levels = xp.concatenate([means.mean(0, keepdims=True), means])
+    level = levels[_least_rounded(_distances(levels, means, theta.Omega), votes)]
+    spread = _typical_spread(theta.Sigma)
+    x, y = _scaling(centre, spread), _scaling(level, _typical_spread(theta.Omega))
     return Whitening(x, y, inverse_cholesky(spread / _outer(x.scale)[0]))
 
 
