@@ -29,16 +29,15 @@ An iteration raises Q in the experts, and then in the gates:
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn import logsumexp, softmax
 
 from cemjax._backend import hardware, xp
 from cemjax._backend.linalg import matmul
+from cemjax._backend.programs import program
 from cemjax.data.checks import read, require_alike, require_valid
 from cemjax.data.packing import pack
 from cemjax.data.rows import Rows
@@ -49,8 +48,7 @@ from cemjax.methods.cem import GateStep
 from cemjax.model.components import Components, Terms
 from cemjax.model.model import Model
 from cemjax.prediction.mixture import predict
-from cemjax.preparation.priors import Prior, resolve_prior
-from cemjax.preparation.regression import fit_line
+from cemjax.preparation.priors import Prior, prior_on_rows
 
 MAX_HALVINGS = 40
 
@@ -82,7 +80,7 @@ def bound(new: Model, old: Model, x: Any, y: Any, weights: Any = None) -> Array:
     return _bound(new, old, _read(new, old, x, y, weights))
 
 
-@jax.jit
+@program(maps=200)
 def _bound(new: Model, old: Model, rows: Rows) -> Array:
     def Q(block: Rows) -> Array:
         h, r_alpha_Nhat, rise_in_z = _expectations(new, old, block)
@@ -140,7 +138,7 @@ def _raise_experts(evaluation: Evaluation, _: SumTerms) -> Components:
 def _raise_gates(evaluation: Evaluation, sum_terms: SumTerms) -> Components:
     def falls(step: GateStep) -> Array:
         overshoot = sum_terms(lambda terms: step.overshoot(terms.x.for_gates, terms.g))
-        return step.falls(overshoot, evaluation.prior.gates)
+        return step.falls(overshoot, evaluation.trial.gates.precisions(evaluation.prior.gates))
 
     def halve(carry: tuple[GateStep, Array, int]) -> tuple[GateStep, Array, int]:
         step, fell, n_halvings = carry
@@ -158,7 +156,7 @@ def _step(raise_part: Any, model: Model, old: Model | None, rows: Rows, prior: P
     return dataclasses.replace(model, experts=experts, gates=gates)
 
 
-@partial(jax.jit, static_argnums=0)
+@program(maps=800, n_static=1)
 def _stepped(raise_part: Any, model: Model, old: Any, rows: Rows, asked: Prior) -> Components:
     """A pass of `model` under the expectations of `old`, and then `raise_part`."""
     components = model.components
@@ -175,7 +173,7 @@ def _stepped(raise_part: Any, model: Model, old: Any, rows: Rows, asked: Prior) 
 
     statistics = sum_terms(lambda t: block_statistics(components, t, t.weights[None], True, True))
     sample = Rows(*_whitened(model, rows), rows.weights).masked()
-    prior = resolve_prior(asked, sample, fit_line(sample), jnp.ones(model.n_components, bool))
+    prior = prior_on_rows(model.architecture, asked, sample)
     _, gradient = components.score(statistics, prior)
     return raise_part(Evaluation(components, statistics, gradient, None, prior, None), sum_terms)
 

@@ -12,8 +12,7 @@ from cemjax import Prior
 from cemjax.data.rows import Rows
 from cemjax.fitting.options import read_prior
 from cemjax.fitting.statistics import block_statistics
-from cemjax.preparation.priors import resolve_prior
-from cemjax.preparation.regression import fit_line
+from cemjax.preparation.priors import prior_on_rows
 
 
 def wave(n_rows=2000, seed=0):
@@ -96,5 +95,5 @@ def gradient_of_the_pass(model, x, y, weights):
     rows = Rows(units.inputs(x), units.y.standardize(y), jax.numpy.asarray(weights)[None])
     terms = components.evaluate(rows.x, rows.y, rows.counts)
     statistics = block_statistics(components, terms, rows.weights, False, False)
-    flat, active = read_prior(Prior.flat(), y.dtype), np.ones(model.n_components, bool)
-    return components.score(statistics, resolve_prior(flat, rows, fit_line(rows), active))[1]
+    flat = prior_on_rows(model.architecture, read_prior(Prior.flat(), y.dtype), rows)
+    return components.score(statistics, flat)[1]

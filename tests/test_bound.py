@@ -1,5 +1,7 @@
 """Eq. 7.16, checked against SciPy and autodiff."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -37,7 +39,9 @@ def analytic_gradient(theta):
     """The pass's gradient, pulled back to the six parameters."""
     model, pull_back = jax.vjp(Model.from_parameters, theta)
     gradient = gradient_of_the_pass(model, X, Y, WEIGHTS)
-    return pull_back(Model(*gradient, jax.tree.map(jax.numpy.zeros_like, model.whitening)))[0]
+    return pull_back(
+        dataclasses.replace(jax.tree.map(jax.numpy.zeros_like, model), **gradient._asdict())
+    )[0]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -85,7 +89,7 @@ def test_gate_steps_raise_the_bound(seed):
 @pytest.mark.parametrize("gate", ["full", "linear", "constant"])
 def test_steps_keep_the_kind_of_gate_and_its_bound(gate):
     x, y = wave(200)
-    old = cemjax.initialize(0, x, y, 3, gate=gate)
+    old = cemjax.initialize(0, x, y, 3, gate=gate, n_init=1)
     new = cemjax.gate_step(cemjax.expert_step(old, x, y), x, y)
     exported = Model.from_parameters(old.parameters())
     assert new.gate == gate

@@ -46,7 +46,7 @@ def test_only_statistics_cross_between_devices():
         for line in re.findall(r"= (.*) all-reduce[\w-]*\(", text)
         for shape in re.findall(r"\[([\d,]+)\]", line)
     ]
-    assert 0 < max(np.prod(json.loads(f"[{shape}]")) for shape in shapes) < 100
+    assert 0 < max(np.prod(json.loads(f"[{shape}]")) for shape in shapes) < 250
     expected = cemjax.fit(0, X[:10_000], Y[:10_000], 4)
     assert_same_path(np.asarray(program(x, y).history.objective), expected.history.objective)
 

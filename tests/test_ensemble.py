@@ -8,6 +8,7 @@ import cemjax
 from cemjax._backend.trees import cast
 from cemjax.data.rows import Rows
 from cemjax.ensemble import calibration, search
+from cemjax.ensemble.groups import equal_inputs
 from cemjax.ensemble.model import Member
 from cemjax.model.components import Components
 from cemjax.model.experts import Experts
@@ -52,7 +53,9 @@ def test_calibration_finds_how_much_too_narrow_the_members_are(rng):
     """y has a deviation of 0.7, and the members one of 0.5."""
     experts = Experts(np.zeros((2, 1, 1, 2)), np.full((2, 1, 1), np.log(2)), np.zeros((2, 1, 1, 1)))
     members = Member(
-        Components(experts, ConstantGates(np.zeros((2, 1, 1)), 1)), np.zeros((2, 1, 3))
+        Components(experts, ConstantGates(np.zeros((2, 1, 1)), 1)),
+        np.zeros((2, 1, 3)),
+        np.zeros((2, 1, 1)),
     )
     rows = Rows(np.ones((3, 4000)), 0.7 * rng.normal(size=(1, 4000)), np.ones((1, 4000)))
     held = cast(calibration.HeldOut(members, np.log([0.5, 0.5]), rows), np.float32)
@@ -107,6 +110,24 @@ def test_weights_and_several_outputs():
     assert np.median(abs(given[:, 0] - Y_TEST)) < 0.1
 
 
+@pytest.mark.parametrize("jitter", [0, 1e-3], ids=["equal inputs", "named groups"])
+def test_repeated_measures_are_calibrated_for_new_subjects(jitter, rng):
+    subject = np.repeat(np.arange(900), 5)
+    x = rng.normal(size=(900, 2))[subject] + jitter * rng.normal(size=(4500, 2))
+    y = x[:, 0] + rng.normal(size=900)[subject] + 0.1 * rng.normal(size=4500)
+    model = cemjax.fit_ensemble(0, x[:500], y[:500], groups=subject[:500] if jitter else None).model
+    assert np.mean(abs(cemjax.predict(model, x[500:]).cdf(y[500:]) - 0.5) < 0.45) > 0.85
+
+
+def test_levels_are_not_taken_for_subjects(rng):
+    level = np.arange(500) % 25
+    effects, x = rng.normal(size=25), np.eye(25)[level]
+    assert equal_inputs(x).max() == 499
+    assert equal_inputs(effects[level, None]).max() == 24
+    mostly_zero = np.where(np.arange(500) < 400, 0, effects[level])
+    assert equal_inputs(mostly_zero[:, None]).max() == 424
+
+
 def test_stacking_approaches_the_best_weights():
     y = np.random.default_rng(0).normal(size=2000) + 3 * (np.arange(2000) < 500)
     log_densities = -((y - np.array([[0], [3]])) ** 2) / 2
@@ -116,6 +137,8 @@ def test_stacking_approaches_the_best_weights():
     assert search.stack(log_densities, np.ones(2000))[0] == pytest.approx(best.x, abs=1e-3)
 
 
-def test_bad_effort_is_named():
+def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="effort must be"):
         cemjax.fit_ensemble(0, X, Y, effort=0)
+    with pytest.raises(ValueError, match="groups must have two or more"):
+        cemjax.fit_ensemble(0, X, Y, groups=np.zeros(500))

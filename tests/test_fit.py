@@ -15,9 +15,11 @@ from samples import compilations, score, unconverged, wave
 
 import cemjax
 from cemjax import ConvergenceWarning, Prior, Status
+from cemjax._backend.keys import read_key
 from cemjax.fitting import single
 
 X, Y = wave()
+START = cemjax.initialize(0, X, Y, 4, n_init=1)
 FRAME = pd.DataFrame(X, columns=["speed", "load $1"])
 
 
@@ -67,14 +69,39 @@ def test_seeds_and_keys_agree(result):
     assert cemjax.fit(1, X, Y, 4).history.objective[0] != result.history.objective[0]
 
 
+def test_keys_of_other_kinds_are_told_apart():
+    starts, draws = set(), set()
+    for impl in ("rbg", "unsafe_rbg"):
+        for key in (jax.random.key(seed, impl=impl) for seed in (1, 2)):
+            model = cemjax.initialize(key, X, Y, 4, n_init=1)
+            starts.add((impl, model.gates.coefficients.sum().item()))
+            draws.add((impl, cemjax.predict(START, X[:1]).sample(key).item()))
+    assert len(starts) == len(draws) == 4
+    assert len({read_key(jax.random.key(k, impl="rbg")).generator().random() for k in (1, 2)}) == 2
+
+
+@pytest.mark.parametrize("argument", ["x", "weights", "prior"])
+def test_a_gradient_through_a_fit_is_refused(argument):
+    def loss(t):
+        given = {"x": t * X, "weights": t * np.ones(2000), "prior": Prior(slope=t)}
+        options = {"x": X, "y": Y, argument: given[argument]}
+        return cemjax.fit(0, n_components=1, **options).log_likelihood
+
+    with pytest.raises(NotImplementedError, match="cannot be differentiated"):
+        jax.grad(loss)(1.0)
+
+
 def test_more_starts_never_score_lower():
     x, y = wave(seed=2)
     y = y + np.sin(3 * x[:, 1])
-    results = [cemjax.fit(2, x, y, 4, n_init=n) for n in range(1, 7)]
-    objectives = [float(each.objective) for each in results]
-    assert objectives == sorted(objectives)
-    assert 1 < len(set(objectives)) < 6
-    assert results[-1].log_likelihood == pytest.approx(score(results[-1].model, x, y), abs=1e-5)
+    n_optima = []
+    for key in range(8):
+        results = [cemjax.fit(key, x, y, 4, n_init=n) for n in range(1, 7)]
+        objectives = [float(each.objective) for each in results]
+        assert objectives == sorted(objectives)
+        assert results[-1].log_likelihood == pytest.approx(score(results[-1].model, x, y), abs=1e-5)
+        n_optima.append(len(set(objectives)))
+    assert any(1 < count < 6 for count in n_optima)
 
 
 def test_a_warm_start_begins_at_its_model_whatever_the_new_data(result):
@@ -205,7 +232,7 @@ def changed(array, index, value):
         ({"tol": -1}, "tol must be"),
         ({"anneal": 0}, "anneal must be in"),
         ({"prior": Prior(slope=-1)}, "prior.slope must be"),
-        ({"init": cemjax.initialize(0, X, Y, 2)}, "init has 2 components"),
+        ({"init": cemjax.initialize(0, X, Y, 2, n_init=1)}, "init has 2 components"),
         ({"validation": (X[:, :1], Y)}, "validation must have 2 input"),
         ({"x": FRAME, "validation": (FRAME.iloc[:, ::-1], Y)}, "in another order"),
     ],
@@ -234,10 +261,10 @@ def test_summary_reports_in_the_users_units_and_names():
     assert len(repr(result)) < 160
 
 
-def test_a_bar_shows_only_when_asked_and_changes_nothing(result, capsys):
-    cemjax.fit(0, X, Y, 4)
+def test_a_bar_shows_only_when_asked_and_changes_nothing(capsys):
+    result = cemjax.fit(0, X, Y, 4, n_init=1)
     assert capsys.readouterr().err == ""
-    assert cemjax.fit(0, X, Y, 4, progress=True).objective == result.objective
+    assert cemjax.fit(0, X, Y, 4, n_init=1, progress=True).objective == result.objective
     assert f"{result.n_passes} passes" in capsys.readouterr().err
 
 

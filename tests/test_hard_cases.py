@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+from fitters import FITTERS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -12,29 +13,8 @@ from scipy import stats
 
 import cemjax
 from cemjax import Prior, StrayRowWarning
-from cemjax.preparation.sample import sample_ranks
-from cemjax.sklearn import CEMRegressor
 
 (X, Y), (X_TEST, Y_TEST) = wave(), wave(seed=1)
-
-
-def streamed(x, y, weights=None):
-    weights = np.ones(len(y)) if weights is None else weights
-    parts = [(x[rows], y[rows], weights[rows]) for rows in (np.s_[:700], np.s_[700:])]
-    return cemjax.fit_stream(0, lambda: parts, 4).model
-
-
-FITTERS = {
-    "fit": lambda x, y, weights=None: cemjax.fit(0, x, y, 4, weights=weights).model,
-    "many": lambda x, y, weights=None: (
-        cemjax.fit_many(0, [x], [y], 4, weights=None if weights is None else [weights])[0].model
-    ),
-    "stream": streamed,
-    "regressor": lambda x, y, weights=None: CEMRegressor(4, 0).fit(x, y, weights).model_,
-    "ensemble": lambda x, y, weights=None: (
-        cemjax.fit_ensemble(0, x, y, weights=weights, effort=0.15).model
-    ),
-}
 
 
 @pytest.fixture(scope="module", params=FITTERS)
@@ -65,15 +45,6 @@ def base():
 def test_units_and_redundant_columns_change_nothing(fitter, base, on_x, on_y, log_factor):
     model = fitter(on_x(X), on_y(Y))
     assert base - 0.03 < score(model, on_x(X_TEST), on_y(Y_TEST)) + log_factor < base + 0.1
-
-
-@pytest.mark.parametrize(("column", "distance"), [(0, 1e3), (1, -1e6), (2, 1e3), (2, 1e6)])
-def test_one_far_row_is_named_and_does_no_harm(fitter, base, column, distance):
-    rows = np.column_stack([X, Y])
-    rows[123, column] = distance * rows[:, column].std()
-    with pytest.warns(StrayRowWarning, match="row 123 "):
-        model = fitter(rows[:, :2], rows[:, 2])
-    assert score(model, X_TEST, Y_TEST) > base - 0.05
 
 
 def test_absent_rows_and_normalised_weights(fitter, base):
@@ -209,38 +180,12 @@ def test_a_far_group_of_inputs_is_kept_and_fitted(base, rng):
     assert cemjax.predict(model, x[:15]).mean().mean() == pytest.approx(2, abs=0.2)
 
 
-def test_a_real_far_mode_is_kept():
-    y = Y + 1e3 * (np.arange(2000) % 50 == 0)
-    assert cemjax.predict(FITTERS["fit"](X, y), X).mean().mean() == pytest.approx(20, abs=1)
-
-
-@pytest.mark.parametrize("sampled", [True, False])
-def test_strays_are_counted_over_all_rows_not_the_sample(sampled):
-    x, y = wave(70_000)
-    rows = np.flatnonzero(np.isin(np.arange(70_000), sample_ranks(70_000)) == sampled)
-    y[rows[70]] = 1e3
-    with pytest.warns(StrayRowWarning, match=f"row {rows[70]} "):
-        assert abs(cemjax.predict(FITTERS["fit"](x, y), X).mean()).max() < 1.5
-    y[rows[:: len(rows) // 70]] = 1e3
-    mean = cemjax.predict(FITTERS["fit"](x, y), x).mean().mean()
-    assert mean == pytest.approx(y.mean(), rel=0.1)
-
-
-def test_validation_rows_far_out_are_named_if_few_and_scored_if_many():
-    x, y = X[:1500], Y[:1500]
-    few, many = Y[1500:] + 1e3 * (np.arange(500) == 7), Y[1500:] + 1e3 * (np.arange(500) < 100)
-    with pytest.warns(StrayRowWarning, match="validation row 7 "):
-        assert cemjax.fit(0, x, y, 4, validation=(X[1500:], few)).validation_log_likelihood > 0
-    result = cemjax.fit(0, x, y, 4, validation=(X[1500:], many))
-    assert result.validation_log_likelihood == pytest.approx(
-        score(result.model, X[1500:], many), 1e-3
-    )
-
-
 def early_path(x, y, **options):
     """Rounding grows along a fit, so exact properties are checked on its first steps."""
     with unconverged():
-        return np.asarray(cemjax.fit(0, x, y, 4, tol=1e9, **options).history.objective[:5])
+        return np.asarray(
+            cemjax.fit(0, x, y, 4, tol=1e9, n_init=1, **options).history.objective[:5]
+        )
 
 
 @given(

@@ -197,8 +197,8 @@ def test_rows_do_not_depend_on_blocking(model):
 
 
 def test_memory_does_not_grow_with_rows_times_components(model):
-    experts, gates = jax.tree.map(lambda leaf: np.repeat(leaf, 125, axis=0), model.components)
-    large = Model(experts, gates, model.whitening)
+    components = jax.tree.map(lambda leaf: np.repeat(leaf, 125, axis=0), model.components)
+    large = Model.all_open(components, model.whitening)
     x = jax.ShapeDtypeStruct((10**6, 2), np.float32)
     gradient = jax.jit(jax.grad(lambda m, x: predict(m, x).crps(np.zeros(3)).sum()))
     assert gradient.lower(large, x).compile().memory_analysis().temp_size_in_bytes < 2**29

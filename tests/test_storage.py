@@ -17,7 +17,7 @@ from cemjax import storage
 FIXTURES = Path(__file__).parent / "fixtures"
 X, Y = wave(200)
 FRAME = pd.DataFrame(X + 1.7e9, columns=["température", "=a,'b'"])
-MODEL = cemjax.initialize(0, FRAME, pd.Series(Y, name="y $"), 3, gate="linear")
+MODEL = cemjax.initialize(0, FRAME, pd.Series(Y, name="y $"), 3, gate="linear", n_init=1)
 
 
 @pytest.fixture
@@ -66,6 +66,22 @@ def test_version_1_files_always_load(kind):
     assert model.names == (("speed", "load"), ("wear",))
     found = cemjax.log_prob(model, recorded["x"], recorded["y"])
     np.testing.assert_allclose(found, recorded[kind], atol=1e-4)
+
+
+def test_a_variance_that_ran_away_in_version_1_spoils_no_query(tmp_path):
+    path = tmp_path / "ensemble.npz"
+    path.write_bytes((FIXTURES / "ensemble-v1.npz").read_bytes())
+    name, x = (
+        "members.components.experts.sharpness",
+        json.loads((FIXTURES / "v1.json").read_text())["x"],
+    )
+    with np.load(path) as archive:
+        sharpness = archive[name]
+    sharpness[0, 0] = -51
+    rewrite(path, **{name: sharpness})
+    p = cemjax.predict(cemjax.load(path), x)
+    np.testing.assert_allclose(p.cdf(p.quantile(0.5)), 0.5, atol=1e-4)
+    assert p.std().max() < 10
 
 
 def test_damaged_and_foreign_files_are_refused(path):

@@ -59,9 +59,9 @@ def test_weights_strays_and_a_level_seen_once():
     y[:5], weights[:5] = np.nan, 0
     with pytest.warns(cemjax.StrayRowWarning, match="row 50000"):
         found = cemjax.fit_stream(
-            0, lambda: [(x[:3], y[:3], weights[:3]), (x[3:], y[3:], weights[3:])], 4
+            0, lambda: [(x[:3], y[:3], weights[:3]), (x[3:], y[3:], weights[3:])], 5
         )
-    assert found.n_rows == len(Y) - 6
+    assert found.n_rows == len(Y) - 5
     assert found.log_likelihood > 0.08
     assert found.model.parameters().Gamma[..., 1].any()
 

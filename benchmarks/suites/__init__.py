@@ -13,6 +13,7 @@ SUITES = (
     "accuracy",
     "ensemble_speed",
     "tables",
+    "soak",
     "abalone",
     "gpu",
 )

@@ -1,8 +1,8 @@
 """Keys and seeds, in a form that the host can hold and stack without compiling anything."""
 
 import dataclasses
+import math
 import numbers
-from functools import partial
 from typing import Any, Self
 
 import jax
@@ -53,7 +53,15 @@ def read_key(key: Any) -> Key:
     raise ValueError(f"key must be one JAX key or an integer seed; got {type(key).__name__}.")
 
 
-@partial(jax.jit, static_argnums=2)
-def uniform(key: Key, index: Any, shape: tuple[int, ...]) -> jax.Array:
-    """Float32 draws from (0, 1]. A longer first axis keeps the earlier draws as they were."""
-    return 1 - jax.random.uniform(key.fold_in(index).typed, shape, np.float32)
+def uniform(key: Key, stream: Any, shape: tuple[int, ...]) -> Any:
+    """Float32 numbers in (0, 1]. A longer first axis keeps the earlier ones as they were.
+
+    A hash of every word of the key, which NumPy can run as well as XLA. `jax.random` would add a
+    third of a second of compiling to each first fit.
+    """
+    bits = np.arange(math.prod(shape), dtype=np.uint32).reshape(shape)
+    for word in (*key.words, stream.astype(np.uint32)):
+        bits = bits + word
+        for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+            bits = (bits ^ (bits >> 16)) * np.uint32(multiplier)
+    return ((bits >> 8) + 1).astype(np.float32) / 2**24

@@ -13,6 +13,7 @@ from cemjax._backend.keys import read_key
 from cemjax._backend.progress import progress_bar
 from cemjax._backend.trees import cast, take
 from cemjax.data.checks import distinct_rows, read_on_host
+from cemjax.data.folds import number_groups
 from cemjax.ensemble import calibration, recipes
 from cemjax.ensemble.fitter import resized
 from cemjax.ensemble.model import Ensemble
@@ -52,6 +53,7 @@ def fit_ensemble(
     y: Any,
     *,
     weights: Any = None,
+    groups: Any = None,
     effort: float = 1.0,
     progress: bool | None = None,
 ) -> EnsembleResult:
@@ -62,6 +64,8 @@ def fit_ensemble(
         x: (N, Dx) or (N,).
         y: (N, Dy) or (N,).
         weights: (N,) row counts, as for `fit`.
+        groups: a label for each row, such as its subject. Related rows are then held out together,
+            so the ensemble is calibrated for new groups. By default, rows with equal inputs are.
         effort: scales the number of members tried and kept, and so the time taken.
         progress: whether to show a bar; by default, on long fits in a terminal or notebook.
     """
@@ -69,8 +73,14 @@ def fit_ensemble(
     if not isinstance(effort, numbers.Real) or not 0 < effort <= 64:
         raise ValueError(f"effort must be a number in (0, 64]; got {effort!r}.")
     Architecture(4, data.n_inputs, data.n_outputs, LinearGates).check_limits()
+    distinct, group_of = distinct_rows(data), None
+    if groups is not None:
+        group_of = number_groups(data, groups)[0][distinct.numbers]
+        group_of = np.unique(group_of, return_inverse=True)[1]
+        if not group_of.any():
+            raise ValueError("groups must have two or more labels, so that one can be held out.")
     with progress_bar(progress, "members") as tick, np.errstate(all="ignore"):
-        fitter, whitening, warp = prepare(distinct_rows(data), read_key(key).generator(), tick)
+        fitter, whitening, warp = prepare(distinct, group_of, read_key(key).generator(), tick)
         n_bred = math.ceil(6 * effort)
         n_kept = math.ceil(effort * (32 if fitter.shared.n_rows < 4000 else 24))
         tried, shares, information = search(fitter, n_bred)

@@ -14,6 +14,7 @@ from jax import lax
 
 from cemjax._backend import xp
 from cemjax._backend.linalg import invert_lower
+from cemjax._backend.programs import program
 from cemjax._backend.threads import in_parallel
 from cemjax._backend.trees import cast, take
 from cemjax._backend.xp import Array
@@ -34,6 +35,7 @@ class HeldOut(NamedTuple):
     members: Member
     log_weights: Array
     rows: Rows
+    gate_limit: Array = None
 
 
 class Calibration(NamedTuple):
@@ -51,19 +53,22 @@ def widened(members: Member, width: Array | float, max_log_diagonal: Array | np.
     return members._replace(components=members.components._replace(experts=experts))
 
 
-@jax.jit
+@program(maps=60)
 def _errors(held: HeldOut) -> Array:
     """(Dy, B), of the average's mean."""
-    return held.rows.y - pool(held.members, held.log_weights, Shrinkage(0.0, 0.0), held.rows.x)[2]
+    return (
+        held.rows.y
+        - pool(held.members, held.log_weights, Shrinkage(0.0, 0.0), held.rows.x, held.gate_limit)[2]
+    )
 
 
-@jax.jit
+@program(maps=200)
 def _scores(held: HeldOut, max_log_diagonal: Array, broad: Array) -> Array:
     """(shrinkages, widths, 2) sums of log densities, given the `broad` part's, and of coverage."""
-    members, log_weights, rows = held
+    members, log_weights, rows, gate_limit = held
 
     def under(shrinkage: Shrinkage) -> Array:
-        log_gates, means, _ = pool(members, log_weights, shrinkage, rows.x)
+        log_gates, means, _ = pool(members, log_weights, shrinkage, rows.x, gate_limit)
 
         def at(width: Array) -> Array:
             experts = widened(members, width, max_log_diagonal).components.experts

@@ -73,19 +73,28 @@ class MemberFitter:
         return Round(recipes, jax.tree.map(lambda a: a.reshape(-1, n_folds, *a.shape[1:]), fits))
 
     def _priors(self, recipes: Recipe) -> ResolvedPrior:
-        asked = Prior(*10**recipes.strengths.T)
+        asked: Any = Prior(*10**recipes.strengths.T)
         experts, gates = take(take(self.prior, None), np.zeros(len(recipes.size), int))
         active = np.arange(self.largest) < recipes.size[:, None]
         variance = experts.noise_variance * (asked.noise_variance * recipes.size**2)[:, None]
+        ignores_x = asked.slope > 1e3
         return ResolvedPrior(
             experts._replace(
                 active=active,
-                slope=asked.slope,
-                slope_spread=asked.slope_spread,
+                # Heavy tails spare the large effect of a rare input, unless all are to be zero.
+                slope=np.where(ignores_x, asked.slope, 0),
+                mean_slope=np.where(ignores_x, 0, asked.slope * recipes.size)[:, None]
+                * np.ones_like(experts.mean_slope),
+                slope_spread=asked.slope_spread + asked.slope,
                 noise_count=asked.noise_count,
                 noise_variance=np.minimum(variance, 1),
             ),
-            gates._replace(active=active, linear=asked.gate_linear, quadratic=asked.gate_quadratic),
+            gates._replace(
+                active=active,
+                strengths=np.column_stack(
+                    [gates.strengths[:, 0], asked.gate_linear, asked.gate_quadratic]
+                ),
+            ),
         )
 
     def _run(self, specs: MemberSpec, sizes: np.ndarray) -> MemberFit:
@@ -116,9 +125,10 @@ class MemberFitter:
 def resized(members: Member, size: int) -> Member:
     """Stacked members with their components cut, or padded with absent ones, to `size`."""
     held = members.components.gates.coefficients.shape[1]
-    components = take(members.components, np.s_[:, np.minimum(np.arange(size), held - 1)])
+    kept = np.s_[:, np.minimum(np.arange(size), held - 1)]
+    components = take(members.components, kept)
     components.gates.coefficients[:, held:, 0] = ABSENT
-    return members._replace(components=components)
+    return members._replace(components=components, closed=members.closed[kept])
 
 
 def _stretch(information: np.ndarray, power: np.ndarray) -> np.ndarray:

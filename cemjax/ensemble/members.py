@@ -9,16 +9,16 @@ import numpy as np
 
 from cemjax._backend.keys import Key
 from cemjax._backend.linalg import matmul
+from cemjax._backend.programs import program
 from cemjax._backend.xp import Array
 from cemjax.data.rows import Rows
 from cemjax.ensemble.model import Member
 from cemjax.fitting import loop
 from cemjax.fitting.batching import map_fits
 from cemjax.fitting.options import StaticOptions
-from cemjax.model.components import ResolvedPrior
+from cemjax.model.components import ResolvedPrior, close_gates
 from cemjax.model.whitening import Inputs
-from cemjax.preparation.regression import fit_line
-from cemjax.preparation.starts import draw_uniforms, from_clusters
+from cemjax.preparation.starts import Starter
 
 TOL = 1e-4
 
@@ -34,6 +34,7 @@ class SharedRows(NamedTuple):
     rows: Rows
     n_rows: Any
     fold_of: Any
+    gate_limit: Any
 
 
 class MemberSpec(NamedTuple):
@@ -59,7 +60,7 @@ class MemberFit(NamedTuple):
     information: Array
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@program(maps=1300, n_static=3)
 def fit_members(
     static: StaticOptions, n_scored: int, width: int, shared: SharedRows, specs: MemberSpec
 ) -> MemberFit:
@@ -71,23 +72,27 @@ def _fit_member(
     static: StaticOptions, n_scored: int, shared: SharedRows, spec: MemberSpec
 ) -> MemberFit:
     rows = shared.rows.replace(
-        x=Inputs(matmul(spec.projection, shared.rows.x)),
+        x=Inputs(matmul(spec.projection, shared.rows.x)).limited(shared.gate_limit),
         weights=jnp.where(shared.fold_of[None] == spec.fold, 0, shared.rows.weights),
     )
     sample, one = rows.map(lambda leaf: leaf[:, :n_scored]), jnp.ones((), rows.y.dtype)
-    architecture, active = static.architecture, spec.prior.active
-    uniforms = draw_uniforms(spec.key, np.int32(0), architecture.n_components)
-    start = from_clusters(architecture, uniforms, sample, fit_line(sample), active, one)
-    state = loop.start(static, start, spec.prior, 1, one)
+    variances = Inputs(sample.mean(jnp.square(sample.x.experts)))
+    starter = Starter.of(static.architecture, sample, variances, spec.prior.active)
+    state = loop.start(static, starter.clustered(spec.key, np.int32(0), one), spec.prior, 1)
     n_rows = None if static.hardware.vectorized else shared.n_rows
     state = loop.iterate(static, rows, spec.prior, TOL * one, state, n_rows, static.max_iter)
     components = state.current.components
 
-    def log_likelihood(x: Inputs) -> Array:
-        return components.evaluate(x, sample.y, sample.counts).log_likelihood
+    def log_likelihood(x: Array) -> Array:
+        return components.evaluate(
+            Inputs(x).limited(shared.gate_limit), sample.y, sample.counts
+        ).log_likelihood
 
-    scores, pull_back = jax.vjp(log_likelihood, sample.x)
-    information = sample.products(pull_back(jnp.ones_like(scores))[0].experts)
-    log_gates, means = components.mixture_at(sample.x)
+    scores, pull_back = jax.vjp(log_likelihood, sample.x.experts)
+    information = starter.bulk.products(*pull_back(jnp.ones_like(scores)))
+    closed = close_gates(components.far_counts(sample.x, sample.y, sample.counts))
+    log_gates, means = components.mixture_at(sample.x, closed)
     squared_error = jnp.square(sample.y - (jnp.exp(log_gates)[None] * means).sum(1)).sum(0)
-    return MemberFit(Member(components, spec.projection), scores, squared_error, information)
+    return MemberFit(
+        Member(components, spec.projection, closed), scores, squared_error, information
+    )

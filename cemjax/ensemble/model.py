@@ -22,6 +22,7 @@ class Member(NamedTuple):
 
     components: Components
     projection: Array
+    closed: Array  # as in a `Model`
 
 
 class Shrinkage(NamedTuple):
@@ -43,7 +44,7 @@ def expand(whitening: Whitening, warp: Warp, x: Array) -> Array:
 
 
 def pool(
-    members: Member, log_weights: Array, shrinkage: Shrinkage, rows: Array
+    members: Member, log_weights: Array, shrinkage: Shrinkage, rows: Array, gate_limit: Array
 ) -> tuple[Array, ...]:
     """K stacked members on expanded `rows`.
 
@@ -52,7 +53,9 @@ def pool(
     """
 
     def of_member(member: Member) -> tuple[Array, Array]:
-        return member.components.mixture_at(Inputs(matmul(member.projection, rows)))
+        return member.components.mixture_at(
+            Inputs(matmul(member.projection, rows)).limited(gate_limit), member.closed
+        )
 
     log_gates, means = jax.vmap(of_member, out_axes=(0, 1))(members)
     own = (jnp.exp(log_gates)[None] * means).sum(2)
@@ -116,7 +119,9 @@ class Ensemble:
     def mixture_at(self, x: Array) -> tuple[Array, Array]:
         rows, shares = expand(self.whitening, self.warp, x), self.log_weights[:-1]
         total = jax.nn.logsumexp(shares)
-        log_weights, means, mean = pool(self.members, shares - total, self.shrinkage, rows)
+        log_weights, means, mean = pool(
+            self.members, shares - total, self.shrinkage, rows, self.whitening.gate_limit
+        )
         broad = jnp.broadcast_to(self.log_weights[-1], (1, x.shape[-1]))
         return (
             jnp.concatenate([log_weights + total, broad]),

@@ -59,7 +59,11 @@ def calibrate_on_folds(
         for block in np.split(held, range(size, len(held), size)):
             some = take(rows, np.s_[:, np.resize(block, size)])
             some.weights[:, len(block) :] = 0
-            blocks.append(calibration.HeldOut(take(members, np.s_[:, fold]), log_weights, some))
+            blocks.append(
+                calibration.HeldOut(
+                    take(members, np.s_[:, fold]), log_weights, some, fitter.shared.gate_limit
+                )
+            )
     return calibration.calibrate(blocks, rows.counts.sum(), fitter.prior.experts.max_log_diagonal)
 
 

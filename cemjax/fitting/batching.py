@@ -5,7 +5,6 @@ finished fit costs nothing. On an accelerator they run in step, under `vmap`.
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -13,12 +12,13 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from cemjax._backend.programs import program
 from cemjax._backend.progress import Tick
 from cemjax._backend.threads import in_parallel
 from cemjax._backend.trees import concatenate, take
 from cemjax.data.rows import MESH_AXIS, Rows
 from cemjax.fitting.options import StaticOptions, TracedOptions, count
-from cemjax.fitting.solve import Solution, solve
+from cemjax.fitting.solve import Solution, not_differentiable, solve
 from cemjax.fitting.sources import DeviceRows
 
 T = TypeVar("T")
@@ -107,7 +107,7 @@ def choose_width(static: StaticOptions, n_fits: int, capacity: int, batch_size: 
     return 1 << (most.bit_length() - 1)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@program(maps=2000, n_static=2)
 def solve_batch(static: StaticOptions, width: int, batch: Batch) -> Solution:
     """Each fit from its set-up to its result, `width` at a time on each device."""
 
@@ -116,7 +116,7 @@ def solve_batch(static: StaticOptions, width: int, batch: Batch) -> Solution:
         n_rows = None if static.hardware.vectorized else fit.n_rows
         return solve(static._replace(mesh=None), options, DeviceRows(fit.rows, n_rows))
 
-    return map_fits(static, width, solve_one, lax.stop_gradient(batch))
+    return map_fits(static, width, solve_one, not_differentiable(batch))
 
 
 def map_fits(static: StaticOptions, width: int, function: Callable[[Any], T], fits: Any) -> T:

@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 
 from cemjax._backend import xp
-from cemjax._backend.trees import blend, put, select
+from cemjax._backend.trees import put, select
 from cemjax._backend.xp import Array
 from cemjax.data.rows import Rows
 from cemjax.fitting.options import StaticOptions
+from cemjax.fitting.stages import Stages
 from cemjax.fitting.statistics import block_statistics, sum_blocks
 from cemjax.fitting.status import RUNNING, Status
 from cemjax.methods.base import Evaluation
@@ -27,7 +28,7 @@ PATIENCE = 20
 """Iterations without a better validation score before stopping."""
 
 MAX_REJECTIONS = 40
-N_TEMPERATURES, ITERATIONS_PER_TEMPERATURE = 8, 2
+STAGE_OVER = -2
 
 
 class Problem(NamedTuple):
@@ -50,17 +51,6 @@ class Iterate(NamedTuple):
     n_iter: Array
 
 
-class Annealing(NamedTuple):
-    origin: Components
-    first_beta: Array
-    stage: Array
-
-    @property
-    def beta(self) -> Array:
-        """Rises geometrically, to exactly 1 in the fit proper."""
-        return self.first_beta ** (1 - self.stage.astype(self.first_beta.dtype) / N_TEMPERATURES)
-
-
 class State(NamedTuple):
     trial: Components
     memory: Any
@@ -70,12 +60,18 @@ class State(NamedTuple):
     n_passes: Array
     n_rejections: Array
     status: Array
-    annealing: Annealing | None
+    stages: Stages | None = None
 
     @property
     def chosen(self) -> Iterate:
         """What the fit would return now."""
         return self.best or self.current
+
+    @property
+    def merit(self) -> Array:
+        """By which runs that have ended are ranked."""
+        merit = self.current.objective if self.best is None else self.best.log_likelihood[..., 1]
+        return xp.where((self.status < Status.NUMERICAL_FAILURE) & ~xp.isnan(merit), merit, -np.inf)
 
 
 def measure(
@@ -84,7 +80,7 @@ def measure(
     """A pass over whitened `rows`, of which all after `n_rows` are padding."""
     method, memory = static.method, state.memory
     components = state.trial if trial is None else trial
-    beta = 1.0 if state.annealing is None else state.annealing.beta
+    beta = 1.0 if state.stages is None else state.stages.beta
     moments = trial is None and method.needs_moments(memory)
 
     def of_block(block: Rows) -> Statistics:
@@ -114,11 +110,14 @@ def iterate(
         measure_at = partial(measure, static, state, rows, n_rows)
         return update(static, state, measure_at(), prior, tol, measure_at)
 
-    return lax.while_loop(unfinished, step, state)
+    def stage(state: State) -> State:
+        return next_stage(static, lax.while_loop(unfinished, step, state), prior)
+
+    return lax.while_loop(unfinished, step if state.stages is None else stage, state)
 
 
 def start(
-    static: StaticOptions, components: Components, prior: ResolvedPrior, n_scores: int, beta: Array
+    static: StaticOptions, components: Components, prior: ResolvedPrior, n_scores: int
 ) -> State:
     """The state before the first pass, which evaluates the start as iteration 0."""
     trial, memory = static.method.start(components.floored(prior))
@@ -140,7 +139,6 @@ def start(
         n_passes=np.int32(0),
         n_rejections=np.int32(0),
         status=np.int32(RUNNING),
-        annealing=Annealing(trial, beta.astype(dtype), np.int32(0)) if static.anneals else None,
     )
 
 
@@ -155,7 +153,7 @@ def update(
     """Judge the trial by its `statistics`, and propose the next."""
     method, last, weight = static.method, state.current, statistics.weight[0]
     log_prior, gradient = state.trial.score(statistics, prior)
-    of_inputs: Array = statistics.extra if method.models_inputs else 0
+    of_inputs: Array = statistics.extra.log_density if method.models_inputs else 0
     objective = (statistics.log_likelihood[0] + of_inputs + log_prior) / weight
 
     accepted = jnp.isfinite(objective)
@@ -203,8 +201,11 @@ def update(
         n_passes=n_passes,
         n_rejections=jnp.where(accepted, 0, state.n_rejections + 1),
     )
-    state = state._replace(status=_status(static, state, completed, tol))
-    return state if state.annealing is None else _cool(static, state, state.annealing, prior)
+    # A rare component's share can be far out, and hardly show in the objective.
+    imbalance = abs(gradient.gates.coefficients[:, 0]) / (statistics.experts.counts + 1)
+    is_balanced = method.models_inputs | (imbalance.max() < 1e3 * tol)
+    tol = jnp.where(is_balanced, tol, tol / 100)
+    return state._replace(status=_status(static, state, completed, tol))
 
 
 def _status(static: StaticOptions, state: State, completed: Array, tol: Array) -> Array:
@@ -221,18 +222,20 @@ def _status(static: StaticOptions, state: State, completed: Array, tol: Array) -
     status = jnp.int32(RUNNING)
     for ending, holds in reversed(endings.items()):
         status = jnp.where(holds, jnp.int32(ending), status)
-    return status
+    if state.stages is None:
+        return status
+    is_over = (status != RUNNING) | (n_iter >= state.stages.n_iterations)
+    return jnp.where(state.stages.pending & is_over, np.int32(STAGE_OVER), status)
 
 
-def _cool(static: StaticOptions, state: State, annealing: Annealing, prior: ResolvedPrior) -> State:
-    """After a few iterations at one temperature, start afresh at the next."""
-    done = (state.current.n_iter >= ITERATIONS_PER_TEMPERATURE) | (state.status != RUNNING)
-    # Heat makes components identical; a trace of the start lets them part again.
-    components = blend(state.current.components, annealing.origin, 0.1)
-    fresh = start(
-        static, components, prior, len(state.current.log_likelihood), annealing.first_beta
-    )
-    fresh = fresh._replace(
-        n_passes=state.n_passes, annealing=annealing._replace(stage=annealing.stage + 1)
-    )
-    return select(done & (annealing.stage < N_TEMPERATURES), fresh, state)
+def next_stage(static: StaticOptions, state: State, prior: ResolvedPrior) -> State:
+    """`state`, or if it has ended a stage, the first of the next."""
+    if (stages := state.stages) is None:
+        return state
+
+    def afresh() -> State:
+        components, following = stages.advance(state.current.components, state.current.objective)
+        fresh = start(static, components, prior, len(state.current.log_likelihood))
+        return fresh._replace(n_passes=state.n_passes, stages=following)
+
+    return lax.cond(state.status == STAGE_OVER, afresh, lambda: state)

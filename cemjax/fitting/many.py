@@ -95,11 +95,11 @@ def fit_many(
         result, outliers = batching.run_groups(groups, tick, threaded=static.mesh is None)
 
     fitted = result.status < Status.INVALID_INPUT
-    if len(with_strays := np.flatnonzero(outliers.drops.any(-1) & fitted)):
+    if len(with_strays := np.flatnonzero(outliers.exceeded.any(-1) & fitted)):
         index, more = with_strays[0], len(with_strays) - 1
-        where = f" of set {index}" + f" (and likewise of {more} more)" * (more > 0)
-        pieces = [part[index] for part in parts]
-        report_outliers(pieces, origins[index], take(outliers, index), where)
+        where = f" of set {index}" + f" (and perhaps of {more} more)" * (more > 0)
+        training, *held_out = (part[index] for part in parts)
+        report_outliers([training], origins[index], take(outliers, index), held_out, where)
     warn_unless_converged(result.status)
     return jax.device_put(result).labelled(first.flat, first.names)
 

@@ -38,7 +38,7 @@ class Options(TypedDict, total=False):
     expert_inputs: Any
     method: Any
     prior: Prior | None
-    n_init: int
+    n_init: int | None
     max_iter: int
     tol: ArrayLike
     init: Model | None
@@ -54,6 +54,7 @@ class StaticOptions(NamedTuple):
     max_iter: int
     hardware: Hardware
     n_init: int = 1
+    searches: bool = False  # among starts of several kinds, if the problem is small enough
     anneals: bool = False
     stops_early: bool = False
     mesh: Mesh | None = None
@@ -113,7 +114,9 @@ def read_options(
         raise TypeError(f"This function has no option {unknown[0]!r}.")
     init, anneal, mesh = options.get("init"), options.get("anneal"), options.get("mesh")
     n_components = count("n_components", n_components)
-    n_init = count("n_init", options.get("n_init", 1))
+    n_init = options.get("n_init")
+    searches = n_init is None and init is None and anneal is None
+    n_init = 1 if n_init is None else count("n_init", n_init)
     init = None if init is None else _read_init(init, data, n_components)
     architecture = _read_architecture(data, n_components, options, init)
     if mesh is not None and not isinstance(mesh, Mesh):
@@ -124,6 +127,7 @@ def read_options(
         count("max_iter", options.get("max_iter", MAX_ITER), least=0),
         hardware.current(),
         n_init=n_init if init is None else 1,
+        searches=searches,
         anneals=anneal is not None,
         stops_early=stops_early,
         mesh=None if mesh is None else Mesh(mesh.devices.ravel(), (MESH_AXIS,)),

@@ -1,6 +1,7 @@
-"""Telling the user which rows a fit left out. `preparation.outliers` decides which they are."""
+"""Naming rows that lie far out. Nothing can tell a code for a gap from a large claim."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -9,30 +10,44 @@ from cemjax.fitting.status import StrayRowWarning, warn
 from cemjax.model.columns import labels
 from cemjax.preparation.outliers import OutlierLimits
 
+MOST_NAMED = 10
+
 
 def report_outliers(
-    pieces: Iterable[Data], origin: np.ndarray, limits: OutlierLimits, where: str = ""
+    pieces: Iterable[Data],
+    origin: np.ndarray,
+    limits: OutlierLimits,
+    held_out: Sequence[Data] = (),
+    where: str = "",
 ) -> None:
-    """Warn of any rows that were left out, reading `pieces` only if there are some."""
-    if not limits.drops.any():
-        return
-    low, high = (origin + np.asarray(limit, np.float64) for limit in (limits.low, limits.high))
-    found: dict[str, str] = {}
-    for piece in (piece for piece in pieces if limits.drops[int(piece.held_out)]):
-        if piece.stays_on_device:
-            return
+    """Warn if a few rows lie beyond `limits`, reading `pieces` only if some do."""
+    found = _strays(pieces, origin, limits) if limits.exceeded.any() else {}
+    found |= _strays(held_out, origin, limits)
+    if listed := [f"{name} {value}" for name, value in found.items()]:
+        warn(
+            f"Some rows{where} lie far beyond all others: {', '.join(listed[:MOST_NAMED])}"
+            f"{' and more' * (len(listed) > MOST_NAMED)}. Rows count from 0. They were kept, so if "
+            "they are errors or codes for a missing value, remove them or give them weight 0.",
+            StrayRowWarning,
+        )
+
+
+def _strays(pieces: Iterable[Data], origin: np.ndarray, limits: OutlierLimits) -> dict[str, str]:
+    """The first far rows of each column that has few. More than a few are a mode of their own."""
+    middle, n_rows = origin + limits.middle.astype(np.float64), 0
+    counts, firsts = np.zeros(len(middle), int), [list[tuple[str, str]]() for _ in middle]
+    for piece in (piece for piece in pieces if not piece.stays_on_device):
         columns = labels("x", piece.n_inputs, piece.names.x)
         columns += labels("y", piece.n_outputs, piece.names.y)
+        n_rows, present = n_rows + piece.present.sum(), piece.present
         for column, values in enumerate([*piece.x.T, *piece.y.T]):
-            far = (values < low[column]) | (values > high[column])
-            for row in np.flatnonzero(far & piece.present):
+            far = np.flatnonzero((abs(values - middle[column]) > limits.reach[column]) & present)
+            counts[column] += len(far)
+            for row in far[: MOST_NAMED + 1 - len(firsts[column])]:
                 number = piece.first_row + row if piece.numbers is None else piece.numbers[row]
                 name = f"{'validation ' * piece.held_out}row {number}"
-                found.setdefault(name, f"({columns[column]} = {values[row]:.6g})")
-    listed = [f"{name} {value}" for name, value in found.items()]
-    more = f" and {len(listed) - 10} more" * (len(listed) > 10)
-    warn(
-        f"Left out{where}, for lying far beyond all others: {', '.join(listed[:10])}{more}. "
-        "Rows count from 0. If the values are right, transform the column, say by a logarithm.",
-        StrayRowWarning,
-    )
+                firsts[column].append((name, f"({columns[column]} = {values[row]:.6g})"))
+        # Codes for a gap are commoner among inputs.
+        most = [max(10, n_rows / 50)] * piece.n_inputs + [10] * piece.n_outputs
+    few = itertools.compress(firsts, counts <= most) if n_rows else ()
+    return dict(itertools.chain.from_iterable(few))

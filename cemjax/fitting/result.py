@@ -64,7 +64,6 @@ class FitResult:
     bic: Array
     aic: Array
     is_map: Array
-    _merit: Array  # by which starts are ranked
     _joint_gates: Gates | None
 
     @property
@@ -114,7 +113,7 @@ class FitResult:
         )
 
 
-def finish(static: StaticOptions, problem: Problem, state: State) -> FitResult:
+def finish(static: StaticOptions, problem: Problem, state: State, closed: Array) -> FitResult:
     """The best model of a stopped fit, and its figures in the user's units."""
     best, units, active = state.chosen, problem.preprocessing, problem.prior.active
     n_rows, (experts, held) = best.weight, best.components
@@ -126,7 +125,7 @@ def finish(static: StaticOptions, problem: Problem, state: State) -> FitResult:
         gates = held.replace(
             held.coefficients - about_mean(held.coefficients, active)[1]
         ).narrowed()
-    model = Model(experts, gates, units.whitening, static.architecture.columns)
+    model = Model(experts, gates, units.whitening.completed(), closed, static.architecture.columns)
 
     jacobian = units.whitening.y.log_jacobian
     gained = jacobian + units.log_volume if static.method.models_inputs else jacobian
@@ -136,7 +135,6 @@ def finish(static: StaticOptions, problem: Problem, state: State) -> FitResult:
 
     emptied = (state.status == Status.CONVERGED) & (active & (best.counts < EMPTY)).any()
     status = xp.where(emptied, np.int32(Status.EMPTY_COMPONENT), state.status)
-    merit = scores[1] if static.stops_early else best.objective
     deviance = -2 * n_rows * scores[0]
     return FitResult(
         model=model,
@@ -155,6 +153,5 @@ def finish(static: StaticOptions, problem: Problem, state: State) -> FitResult:
         bic=deviance + model.n_parameters * xp.log(n_rows),
         aic=deviance + 2 * model.n_parameters,
         is_map=problem.is_map,
-        _merit=xp.where((status < Status.NUMERICAL_FAILURE) & ~xp.isnan(merit), merit, -np.inf),
         _joint_gates=held if static.method.models_inputs else None,
     )

@@ -186,8 +186,9 @@ class _SharedRows:
         return batching.group_of_fits(static, numbers, load, capacity, self.batch_size)
 
     def report(self, outliers: OutlierLimits) -> None:
-        first = take(outliers, outliers.drops[:, 0].argmax())
-        report_outliers([self.data], self.origin, first._replace(drops=first.drops[:1]))
+        report_outliers(
+            [self.data], self.origin, take(outliers, outliers.exceeded.sum(-1).argmax())
+        )
 
 
 def _folds(key: ArrayLike, data: Data, folds: Any, groups: Any) -> np.ndarray:

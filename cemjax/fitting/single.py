@@ -1,15 +1,14 @@
 """`fit` and `initialize`: one data set, in memory."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, TypeVar, Unpack
 
 import jax
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
 from cemjax._backend.hardware import bucket
+from cemjax._backend.programs import program
 from cemjax._backend.progress import progress_bar
 from cemjax._backend.trees import is_traced, under_trace
 from cemjax.data.checks import Data, read, read_validation, require_rows
@@ -18,8 +17,8 @@ from cemjax.data.rows import Rows
 from cemjax.fitting.options import Options, StaticOptions, TracedOptions, read_options
 from cemjax.fitting.reports import report_outliers
 from cemjax.fitting.result import FitResult
-from cemjax.fitting.solve import Solution, prepare, solve
-from cemjax.fitting.sources import DeviceRows, HostChunks, RowSource, over_mesh, place
+from cemjax.fitting.solve import Solution, first_start, not_differentiable, solve
+from cemjax.fitting.sources import DeviceRows, HostChunks, over_mesh, place
 from cemjax.fitting.status import Status, warn_unless_converged
 from cemjax.model.model import Model
 
@@ -61,7 +60,8 @@ def fit(
             by default all. With `init`, these four options default to its own.
         method: "accelerated" (the default), "cem", "thesis", "em", or an optax optimiser.
         prior: by default `Prior()`. "thesis" and "em" ignore its gate terms.
-        n_init: how many starts to try; by default 1. The one with the best objective is returned.
+        n_init: how many starts to run to the end, of which the best is returned. By default there
+            is one, which on a small problem is the most promising of several short runs.
         max_iter: the most iterations from each start; by default 1000.
         tol: stop when ten iterations gain less than this each, for each row; by default 1e-5.
             0 never stops.
@@ -96,7 +96,7 @@ def fit_data(
     static, traced = _read(key, pieces, n_components, options)
     with progress_bar(progress, "passes") as tick:
         solution = _with_source(solve, static, traced, pieces, tick)
-    return conclude(solution, data, pieces, traced.origin)
+    return conclude(solution, data, pieces[:1], pieces[1:], traced.origin)
 
 
 def initialize(
@@ -111,17 +111,19 @@ def initialize(
     """The model from which `fit`, with the same options, makes its first start."""
     data = read(x, y, weights)
     static, traced = _read(key, [data], n_components, options)
-    model = jax.device_put(_with_source(_first_start, static, traced, [data]))
+    model = jax.device_put(_with_source(first_start, static, traced, [data]))
     return model.labelled(data.flat, data.names)
 
 
-def conclude(solution: Solution, layout: Data, pieces: Iterable[Data], origin: Any) -> FitResult:
+def conclude(
+    solution: Solution, layout: Data, pieces: Iterable[Data], held_out: list[Data], origin: Any
+) -> FitResult:
     """Say what the user should know of one fit. `pieces` are read only to name far rows."""
     result = solution.result
     if not is_traced(result):
         if np.asarray(result.status) == Status.INVALID_INPUT:
             raise ValueError("x, y and weights must be finite, and some weights positive.")
-        report_outliers(pieces, origin, jax.tree.map(np.asarray, solution.outliers))
+        report_outliers(pieces, origin, jax.tree.map(np.asarray, solution.outliers), held_out)
         warn_unless_converged(result.status)
         result = result if isinstance(result.status, jax.Array) else jax.device_put(result)
     return result.labelled(layout.flat, layout.names)
@@ -134,13 +136,6 @@ def _read(
     both = read_options(key, pieces[0], n_components, options, origin, stops_early=len(pieces) > 1)
     require_rows(pieces[0])
     return both
-
-
-def _first_start(static: StaticOptions, traced: TracedOptions, source: RowSource) -> Model:
-    problem, start = prepare(static, traced, source)
-    return Model(
-        *start(np.int32(0)).trial, problem.preprocessing.whitening, static.architecture.columns
-    )
 
 
 def _with_source(
@@ -179,14 +174,16 @@ def _suits_threads(static: StaticOptions, n_rows: int) -> bool:
     is_large = (
         n_rows * static.architecture.work_per_row > WORTH_THREADS and n_rows >= 2048 * n_threads
     )
-    return is_large and not (static.hardware.vectorized or static.mesh or static.method.searches)
+    return is_large and not (
+        static.hardware.vectorized or static.mesh or static.method.has_line_search
+    )
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@program(maps=2000, n_static=2)
 def _in_one_program(
     function: Callable[..., T], static: StaticOptions, traced: TracedOptions, rows: Rows
 ) -> T:
     def local(rows: Rows, traced: TracedOptions) -> T:
         return function(static._replace(mesh=None), traced, DeviceRows(rows))
 
-    return over_mesh(static, local, *lax.stop_gradient((rows, traced)))
+    return over_mesh(static, local, *not_differentiable((rows, traced)))

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from cemjax._backend.hardware import bucket
+from cemjax._backend.programs import program
 from cemjax._backend.threads import in_parallel
 from cemjax._backend.trees import add, cast, is_traced
 from cemjax.data.checks import Data
@@ -29,7 +30,7 @@ T = TypeVar("T")
 Advance = Callable[[State], State]
 """Makes a moment's passes and updates; or, if it is traced, all that remain."""
 
-whiten = jax.jit(Preprocessing.apply)
+whiten = program(maps=30)(Preprocessing.apply)
 
 
 class RowSource(abc.ABC):
@@ -107,7 +108,7 @@ def over_mesh(static: StaticOptions, function: Callable[..., T], rows: Rows, *sh
     )(rows, *shared)
 
 
-@partial(jax.jit, static_argnums=0)
+@program(maps=700, n_static=1)
 def _advance(static: StaticOptions, rows: Rows, *shared: Any) -> State:
     def local(rows: Rows, goal: Any, state: State, n_rows: Any, stretch: Any) -> State:
         return loop.iterate(static, rows, goal[0], goal[1], state, n_rows, state.n_passes + stretch)
@@ -115,8 +116,12 @@ def _advance(static: StaticOptions, rows: Rows, *shared: Any) -> State:
     return over_mesh(static, local, rows, *shared)
 
 
-measure = jax.jit(loop.measure, static_argnums=0)
-_update = jax.jit(loop.update, static_argnums=0)
+measure = program(maps=150, n_static=1)(loop.measure)
+
+
+@program(maps=600, n_static=1)
+def _update(static: StaticOptions, state: State, statistics: Statistics, *goal: Any) -> State:
+    return loop.next_stage(static, loop.update(static, state, statistics, *goal), goal[0])
 
 
 def from_host(

@@ -54,7 +54,7 @@ class ConvergenceWarning(UserWarning):
 
 
 class StrayRowWarning(UserWarning):
-    """A few rows lie so far from all others that the fit left them out."""
+    """A few rows lie far from all others. They were fitted too, and may be errors."""
 
 
 def warn(message: str, category: type[Warning]) -> None:

@@ -59,7 +59,7 @@ def fit_stream(
     )
     with progress_bar(progress, "passes") as tick:
         solution = solve(static, traced, source, tick)
-    return conclude(solution, first, source.pieces(), origin)
+    return conclude(solution, first, source.pieces(), source.held_out, origin)
 
 
 class Stream(RowSource):
@@ -80,7 +80,7 @@ class Stream(RowSource):
         self._opened: Iterator[Data] | None = itertools.chain(seen, pieces)
         self.first = seen[-1]
         self.origin = choose_origin(self.first)
-        self._held_out = read_validation(validation, self.first)
+        self.held_out = read_validation(validation, self.first)
         self.data = self.first, self.origin
 
     def map_chunks(self, function: Callable[[Rows], T]) -> Iterator[T]:
@@ -110,9 +110,9 @@ class Stream(RowSource):
                     yield piece.rows(start, start + size).map(np.array)
 
     def pieces(self) -> Iterator[Data]:
-        """One pass over the training rows, and then any held out."""
+        """One pass over the training rows."""
         opened, self._opened = self._opened, None
-        return itertools.chain(opened or self._read(), self._held_out)
+        return opened or self._read()
 
     def _map(self, function: Callable[[Rows, np.int32], T]) -> Iterator[T]:
         """One pass: `function` of each chunk and its number of rows, a chunk for each core."""
@@ -124,17 +124,17 @@ class Stream(RowSource):
         def visit(group: list[Data]) -> tuple[int, int, T]:
             for piece in group if is_first else ():
                 require_valid(piece)
-            rows = pack(group, self.origin, size, 1 + len(self._held_out))
+            rows = pack(group, self.origin, size, 1 + len(self.held_out))
             n_rows = sum(piece.n_rows for piece in group)
             return n_rows, _checksum(rows, n_rows), function(rows, np.int32(n_rows))
 
-        groups = regroup(self.pieces(), size)
+        groups = regroup(itertools.chain(self.pieces(), self.held_out), size)
         n_rows = checksum = 0
         while some := list(itertools.islice(groups, 2 * n_threads)):
             for count, part, output in in_parallel(visit, some):
                 n_rows, checksum = n_rows + count, (checksum + part) % 2**32
                 yield output
-        n_rows -= sum(piece.n_rows for piece in self._held_out)
+        n_rows -= sum(piece.n_rows for piece in self.held_out)
         self._fingerprint = self._fingerprint or (n_rows, checksum)
         if (n_rows, checksum) != self._fingerprint:
             found = f"{n_rows} rows" if n_rows != self._fingerprint[0] else "changed values"

@@ -1,7 +1,7 @@
 """L-BFGS over experts and gates together, with the CEM step as its initial inverse Hessian."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from cemjax._backend.trees import add, blend, put
 from cemjax._backend.xp import Array
 from cemjax.methods.base import Evaluation, Method
 from cemjax.model.components import Components
-from cemjax.model.curvature import Curvature
 
 N_PAIRS = 10
 LEAST_CURVATURE = 0.2
@@ -41,7 +40,7 @@ class Pairs(NamedTuple):
 
 class Memory(NamedTuple):
     pairs: Pairs
-    curvatures: tuple[Curvature, Curvature]  # of the experts and of the gates
+    curvatures: tuple[Any, Any]  # of the experts and of the gates
 
 
 def _remember(pairs: Pairs, point: Array, gradient: Array) -> tuple[Pairs, Array, Array]:
@@ -97,17 +96,21 @@ class Accelerated(Method):
             lambda: memory.curvatures,
         )
         # A variance that presses on its floor is no longer free.
-        pinned = experts.log_diagonal >= prior.experts.max_log_diagonal[None]
+        pinned = experts.log_diagonal >= experts.max_log_diagonal(prior.experts)
         pinned &= gradient.experts.log_diagonal > 0
 
         def free(change: Components) -> Components:
             log_diagonal = jnp.where(pinned, 0, change.experts.log_diagonal)
             return change._replace(experts=change.experts.with_log_diagonal(log_diagonal))
 
+        step_experts = experts.stepper(
+            gradient.experts, curvatures[0], statistics.experts, prior.experts
+        )
+
         def cem_step(flat: Array) -> Array:
             slope = unravel(flat)
             step = Components(
-                experts.step(slope.experts, curvatures[0], statistics.experts, prior.experts),
+                step_experts(slope.experts),
                 gates.step(slope.gates, curvatures[1]),
             )
             return ravel_pytree(step)[0]

@@ -41,9 +41,9 @@ class Method:
     penalizes_gates: ClassVar[bool] = True
 
     models_inputs: ClassVar[bool] = False
-    """Whether the objective includes the density of x, which `extra_sums` must then give."""
+    """Whether the objective includes the density of x, the `log_density` of its `extra_sums`."""
 
-    searches: ClassVar[bool] = False
+    has_line_search: ClassVar[bool] = False
     """Whether `advance` may ask for passes of its own, through `Evaluation.measure`."""
 
     exact: ClassVar[bool] = True

@@ -12,7 +12,7 @@ from cemjax._backend.trees import add, select
 from cemjax._backend.xp import Array
 from cemjax.methods.base import Evaluation, Method
 from cemjax.model.components import Components, Terms
-from cemjax.model.gates import GatePrior, Gates
+from cemjax.model.gates import Gates
 
 
 class GateStep(NamedTuple):
@@ -34,10 +34,10 @@ class GateStep(NamedTuple):
         rise = self.change.logits(x)
         return jnp.where(g > 0, g * (jnp.expm1(rise) - rise), 0).sum(-1)
 
-    def falls(self, overshoot: Array, prior: GatePrior) -> Array:
+    def falls(self, overshoot: Array, precisions: Array) -> Array:
         """(M,) whether each gate's part of Q plus its log prior, about the old mean, is lower."""
         change = self.change.coefficients
-        restraint = 0.5 * prior.precisions(self.change) * change
+        restraint = 0.5 * precisions * change
         return ~((change * (self.gradient.coefficients - restraint)).sum(-1) >= overshoot)
 
     def scaled(self, where: Array, factor: float = 0.5) -> Self:
@@ -76,7 +76,9 @@ class Alternating(Method):
     def retreat(
         self, memory: Memory, evaluation: Evaluation, current: Components, shortfall: Array
     ) -> tuple[Components, Memory]:
-        falls = memory.step.falls(evaluation.statistics.extra, evaluation.prior.gates)
+        falls = memory.step.falls(
+            evaluation.statistics.extra, current.gates.precisions(evaluation.prior.gates)
+        )
         # If every gate's Q rose, only rounding can have lowered the objective.
         step = memory.step.scaled(falls | ~falls.any())
         shorter, _ = super().retreat(memory, evaluation, current, shortfall)

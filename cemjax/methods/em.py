@@ -4,6 +4,7 @@ If each gate is a_m N(x; mu, Sigma), then h is the joint posterior too, so the s
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,16 +32,11 @@ from cemjax.model.gates import FullGates, GateKind
 from cemjax.model.parameters import GaussianGates, log_volume
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class InputSums:
-    """What the joint mixture needs of x. Added to a log-likelihood, it gives the joint one."""
+class InputSums(NamedTuple):
+    """What the joint mixture needs of x."""
 
     log_density: Array
     moments: Array  # (M, 1 + Dx, 1 + Dx): sum h [1; d] [1; d]', for d = x less a centre for each
-
-    def __radd__(self, log_likelihood: Array) -> Array:
-        return log_likelihood + self.log_density
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +113,12 @@ def _maximize_experts(evaluation: Evaluation, counts: Array, mu: Array, Sigma: A
     assert isinstance(of_prior, Dense)
     ridge = gram(matmul(to_local, invert_lower(of_prior.whitener)).mT)
     moments = add_diagonal(ridge, counts[:, None])[:, i, j].T
-    prior = prior._replace(slope=0 * prior.slope, slope_spread=0 * prior.slope_spread)
+    prior = prior._replace(
+        **{
+            name: 0 * getattr(prior, name)
+            for name in ("intercept", "mean_slope", "slope", "slope_spread")
+        }
+    )
 
     def mapped(experts: Experts, matrix: Array) -> Experts:
         return dataclasses.replace(experts, coefficients=matmul(experts.coefficients, matrix))

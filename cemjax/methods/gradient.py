@@ -20,7 +20,7 @@ class Gradient(Method):
     optimizer: optax.GradientTransformation
 
     monotone = False
-    searches = True
+    has_line_search = True
 
     def start(self, components: Components) -> tuple[Components, Any]:
         return components, self.optimizer.init(components)

@@ -7,9 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cemjax._backend.linalg import matmul
 from cemjax.model.experts import ExpertPrior, Experts, ExpertSums
 from cemjax.model.gates import GatePrior, Gates
 from cemjax.model.whitening import Inputs
+
+CLOSED = 1e3
+"""What a closed gate loses of its logit."""
 
 
 class ResolvedPrior(NamedTuple):
@@ -56,10 +60,14 @@ class Components(NamedTuple):
     experts: Experts
     gates: Gates
 
-    def mixture_at(self, x: Inputs) -> tuple[Array, Array]:
-        """(M, B) log weights and (Dy, M, B) means."""
-        logits = self.gates.logits(x.for_gates)
+    def mixture_at(self, x: Inputs, closed: Array) -> tuple[Array, Array]:
+        """(M, B) log weights and (Dy, M, B) means. `closed` is as `close_gates` gives it."""
+        logits = self.gates.logits(x.for_gates) - CLOSED * matmul(closed, x.far)
         return jax.nn.log_softmax(logits, axis=0), self.experts.means(x.experts)
+
+    def far_counts(self, x: Inputs, y: Array, weights: Array) -> Array:
+        """(M, Dx): of the rows that lie far out in each input, how many each component explains."""
+        return matmul(self.evaluate(x, y, weights).h, x.far.T)
 
     def evaluate(self, x: Inputs, y: Array, weights: Array, beta: Any = 1.0) -> Terms:
         """Eq. 7.15, with h tempered to the inverse temperature `beta`."""
@@ -111,3 +119,13 @@ class Components(NamedTuple):
 
     def floored(self, prior: ResolvedPrior) -> Self:
         return self._replace(experts=self.experts.floored(prior.experts))
+
+
+def close_gates(far_counts: Array) -> Array:
+    """(M, Dx) ones where rows lay far out in an input, and a component explained none of them.
+
+    A gate that is open by a thousandth costs the likelihood nothing there, but would add a
+    thousandth of a line, extrapolated over thousands of deviations, to the mean.
+    """
+    total = far_counts.sum(0, keepdims=True)
+    return (far_counts < 0.01 * jnp.minimum(total, 1)).astype(far_counts.dtype)

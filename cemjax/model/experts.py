@@ -7,6 +7,7 @@ subclass `Experts` with its `from_factor`, `pool` and `n_covariance_parameters`.
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import ClassVar, Literal, NamedTuple, Self
 
 import jax
@@ -29,9 +30,11 @@ from cemjax._backend.linalg import (
 )
 from cemjax._backend.xp import Array
 from cemjax.model.curvature import Curvature, Dense, cheapest, weighted_sums
+from cemjax.model.evidence import gaussian_prior
 
 CovarianceKind = Literal["full", "diagonal", "tied"]
 
+TAIL_DEGREES = 3
 LOG_SQRT_2PI = 0.5 * float(np.log(2 * np.pi))
 
 
@@ -41,21 +44,23 @@ def log_normal(log_determinant: Array, residuals: Array) -> Array:
 
 
 class ExpertPrior(NamedTuple):
-    """Gaussian precisions for the slopes, and pseudo-rows for the noise."""
+    """Priors on the slopes, and pseudo-rows for the noise."""
 
     active: Array  # (M,): false for components that are only padding
-    slope: Array  # about zero
-    slope_spread: Array  # about the mean over experts
-    input_relevance: Array  # (Dx,): divides `slope_spread`
+    intercept: Array  # (Dy,): a precision near zero, with heavy tails
+    mean_slope: Array  # (Dy,): likewise, of the mean over experts
+    slope: Array  # a Gaussian precision about zero
+    slope_spread: Array  # a Gaussian precision about that mean, or `CHOSEN`
+    spread_weights: Array  # (Dx,): multiply `slope_spread`
+    n_slopes: Array  # how many inputs are not ignored
+    n_rows: Array
+    count: Array  # k of `evidence`, for the spread of one expert's slopes
+    information: Array  # c of `evidence`, for an expert whose noise has variance 1
     noise_count: Array
     noise_variance: Array  # (Dy,)
-    noise_pooling: Array  # 1 if the pseudo-rows also take the experts' mean variance, else 0
+    noise_pooling: Array  # 1 if the noise follows the data, and 0 if `noise_variance` was stated
     max_log_diagonal: Array  # (Dy,): the floor on the variances
-
-    @property
-    def intercept(self) -> Array:
-        """The precision of the intercepts near zero."""
-        return jnp.minimum(self.slope, 0.01)
+    min_log_diagonal: Array  # (Dy,): their ceiling, which only an emptied expert could reach
 
 
 class ExpertSums(NamedTuple):
@@ -116,8 +121,17 @@ class Experts:
     def with_log_diagonal(self, log_diagonal: Array) -> Self:
         return dataclasses.replace(self, log_diagonal=log_diagonal)
 
+    def max_log_diagonal(self, prior: ExpertPrior) -> Array:
+        """The floor on the variances. An expert far out has fewer digits to spare for its noise."""
+        sizes = abs(self.coefficients[..., 0])
+        if len(self.log_diagonal) < len(sizes):
+            sizes = sizes.max(0, keepdims=True)
+        resolved = -xp.log(float(np.finfo(sizes.dtype).eps) ** 0.75 * xp.maximum(sizes, 1))
+        return xp.minimum(prior.max_log_diagonal[None], resolved)
+
     def floored(self, prior: ExpertPrior) -> Self:
-        return self.with_log_diagonal(xp.minimum(self.log_diagonal, prior.max_log_diagonal[None]))
+        bounds = prior.min_log_diagonal[None], self.max_log_diagonal(prior)
+        return self.with_log_diagonal(xp.clip(self.log_diagonal, *bounds))
 
     # The pass.
 
@@ -150,19 +164,50 @@ class Experts:
     # The prior and the step.
 
     def log_prior(self, prior: ExpertPrior) -> Array:
-        intercepts, slopes = self.coefficients[..., 0], self.coefficients[..., 1:]
-        spread, _ = about_mean(slopes, prior.active)
-        spread_precision = prior.slope_spread / prior.input_relevance[None, None]
-        ridge = (prior.slope * jnp.square(slopes) + spread_precision * jnp.square(spread)).sum(-1)
+        of_slopes, _ = self._slope_prior(prior)
         # This keeps an emptied expert near the data, but has tails heavy enough for a far mode.
-        ridge += jnp.log1p(prior.intercept * jnp.square(intercepts))
-        # Pseudo-rows score each output given the earlier ones, which suits repeated outputs too.
-        relative, _ = about_mean(self.log_diagonal, prior.active)
-        pooled = prior.noise_pooling * (1 - jnp.exp(2 * relative)) / 2
-        fixed = (1 - prior.noise_pooling) * self.log_diagonal
-        fixed -= 0.5 * prior.noise_variance[None] * jnp.exp(2 * self.log_diagonal)
-        each = prior.noise_count * (pooled + fixed) - 0.5 * ridge
+        of_intercepts = -0.5 * jnp.log1p(
+            prior.intercept[None] * jnp.square(self.coefficients[..., 0])
+        )
+        each = of_slopes + of_intercepts + self._noise_prior(prior)[0]
         return jnp.where(prior.active[:, None], each, 0).sum()
+
+    def _slope_prior(self, prior: ExpertPrior) -> tuple[Array, Array]:
+        """The (M, Dy) log prior of the slopes, and their (M, Dy, Dx) precisions."""
+        slopes, share = self.coefficients[..., 1:], 1 / prior.active.sum(dtype=prior.n_rows.dtype)
+        spread, mean = about_mean(slopes, prior.active)
+        weights = prior.spread_weights[None, None]
+        of_spread, strength = gaussian_prior(
+            (weights * jnp.square(spread)).sum(-1),
+            prior.count,
+            prior.information * jnp.exp(2 * self.log_diagonal),
+            prior.slope_spread,
+        )
+        # The tails of Student's t leave a rare input free to have a large effect.
+        near_zero = prior.mean_slope[None, :, None] / TAIL_DEGREES
+        excess, weight = near_zero * jnp.square(mean), share * (TAIL_DEGREES + 1)
+        own = -0.5 * (weight * jnp.log1p(excess) + prior.slope * jnp.square(slopes))
+        precisions = strength[..., None] * weights + prior.slope + weight * near_zero / (1 + excess)
+        return of_spread + own.sum(-1), precisions
+
+    def _noise_prior(self, prior: ExpertPrior) -> tuple[Array, Array]:
+        """The (M, Dy) log prior of the noise, and the squared residuals of its pseudo-rows.
+
+        They score each output given the earlier ones, which suits repeated outputs too.
+        """
+        precision = jnp.exp(2 * self.log_diagonal)
+        # The geometric mean over experts, where none counts as much broader than the bulk of y.
+        _, typical = about_mean(jnp.log(precision + 1 / 16), prior.active)
+        variance = prior.noise_variance[None] + prior.noise_pooling * jnp.exp(-typical)
+        scatter = prior.noise_count * variance * precision
+        of_rows = prior.noise_count * (self.log_diagonal + prior.noise_pooling * (1 - typical) / 2)
+        # Each coefficient of the common line makes the residuals smaller by one row's worth, and
+        # the errors on new rows larger by as much again. The sharpest experts do most to set it.
+        size, share = 1 + prior.n_slopes, 1 / prior.active.sum(dtype=precision.dtype)
+        information = about_mean(precision, prior.active)[1] * prior.n_rows / size
+        spent = share * size * jnp.log1p(information)
+        spent *= prior.noise_pooling * jnp.minimum(prior.noise_count, 1)
+        return of_rows - scatter / 2 - spent, scatter
 
     def tangent(self, sums: ExpertSums) -> Array:
         """A function of these experts with the gradient that Q has where `sums` were taken."""
@@ -181,9 +226,10 @@ class Experts:
 
     def curvature(self, moments: Array, prior: ExpertPrior, exact: bool) -> Curvature:
         """For the coefficients. With several outputs, the trace of Omega bounds the ridge."""
-        variance = jnp.square(invert_lower(self.factor)).sum((1, 2))
-        slopes = prior.slope + prior.slope_spread / prior.input_relevance
-        ridge = jnp.append(prior.intercept, slopes)[None] * variance[:, None]
+        variances = jnp.square(invert_lower(self.factor)).sum(-1, keepdims=True)
+        near_zero = prior.intercept[None, :, None]
+        intercepts = near_zero / (1 + near_zero * jnp.square(self.coefficients[..., :1]))
+        ridge = (variances * jnp.concatenate([intercepts, self._slope_prior(prior)[1]], -1)).sum(1)
         return self._curvature_kind(exact).factorize(moments, ridge)
 
     def maximize(
@@ -196,38 +242,37 @@ class Experts:
         cross = matmul(shift, sums.residual_moments.T[..., : self.n_inputs + 1].mT)
         before = self._scatter(sums)
         after = before - cross - cross.mT + sandwich(shift, Dense.matrices(moments))
-        pseudo_count, pseudo_scatter = self._pseudo_rows(prior)
+        count, after = self._with_pseudo_rows(after, gradient, sums, prior)
 
         # A sliver of the old residuals covers what rounding took from the new ones.
-        sliver, count = jitter(U.dtype), sums.counts[:, None]
-        after = add_diagonal(after, pseudo_scatter + sliver * (abs(diagonal(before)) + 1e-3))
-        count, after = self.pool(
-            count + pseudo_count + sliver * (count + 1e-3), after, prior.active
-        )
+        sliver = jitter(U.dtype)
+        _, before = self.pool(sums.counts[:, None], before, prior.active)
+        after = add_diagonal(after, sliver * (abs(diagonal(before)) + 1e-3))
+        count += sliver * (count + 1e-3)
         factor = matmul(inverse_cholesky(after) * jnp.sqrt(count)[..., None], U)
         factor = jnp.where(jnp.isfinite(factor).all((1, 2), keepdims=True), factor, U)
         return self.from_factor(self.coefficients + change, factor).floored(prior)
 
-    def step(
+    def stepper(
         self, gradient: Self, curvature: Curvature, sums: ExpertSums, prior: ExpertPrior
-    ) -> Self:
-        """The change that `maximize` makes, to first order. It is linear in the `gradient`."""
-        pseudo_count, pseudo_scatter = self._pseudo_rows(prior)
-        count = sums.counts[:, None] + pseudo_count + 1e-3
-        count, scatter = self.pool(
-            count, add_diagonal(self._scatter(sums), pseudo_scatter), prior.active
-        )
-        U, scatter = self.factor[: len(count)], abs(diagonal(scatter))
+    ) -> Callable[[Self], Self]:
+        """The linear map that takes `gradient` to the change that `maximize` makes, nearly."""
+        count, scatter = self._with_pseudo_rows(self._scatter(sums), gradient, sums, prior)
+        U, count, scatter = self.factor[: len(count)], count + 1e-3, abs(diagonal(scatter))
         # With the logarithmic mean as curvature, one step lands on the variance scatter / count.
         log_ratio = jnp.log(jnp.maximum(scatter / count, 1e-3))
         growth = jnp.where(abs(log_ratio) < 1e-3, 1, jnp.expm1(log_ratio) / log_ratio)
         rate = jnp.exp(-2 * self.log_diagonal) / jnp.maximum(count, scatter).max(-1, keepdims=True)
-        lower = matmul(jnp.tril(matmul(gradient.lower, U.mT), -1), U)
-        return type(self)(
-            self._coefficient_step(gradient, curvature),
-            gradient.log_diagonal / (2 * count * growth),
-            jnp.tril(lower, -1) * rate[..., None],
-        )
+
+        def step(slope: Self) -> Self:
+            lower = matmul(jnp.tril(matmul(slope.lower, U.mT), -1), U)
+            return type(self)(
+                self._coefficient_step(slope, curvature),
+                slope.log_diagonal / (2 * count * growth),
+                jnp.tril(lower, -1) * rate[..., None],
+            )
+
+        return step
 
     def _coefficient_step(self, gradient: Self, curvature: Curvature) -> Array:
         # Omega is applied as L (L' G): formed whole, it would lose a nearly repeated output.
@@ -239,13 +284,15 @@ class Experts:
         scatter = matmul(sums.residual_moments.T, self._residual_map.mT)
         return (scatter + scatter.mT) / 2
 
-    def _pseudo_rows(self, prior: ExpertPrior) -> tuple[Array, Array]:
-        """What the prior adds to the (M, Dy) counts, and to the diagonal of the `_scatter`."""
-        relative, _ = about_mean(self.log_diagonal, prior.active)
-        pooled = prior.noise_pooling * jnp.exp(2 * relative)
-        count = about_mean(pooled, prior.active)[1] + 1 - prior.noise_pooling
-        fixed = prior.noise_variance[None] * jnp.exp(2 * self.log_diagonal)
-        return prior.noise_count * count, prior.noise_count * (fixed + pooled)
+    def _with_pseudo_rows(
+        self, scatter: Array, gradient: Self, sums: ExpertSums, prior: ExpertPrior
+    ) -> tuple[Array, Array]:
+        """The pooled counts and `scatter`, plus rows that pull on the noise as the prior does."""
+        count, before = self.pool(sums.counts[:, None], self._scatter(sums), prior.active)
+        least, scatter = self.pool(self._noise_prior(prior)[1], scatter, prior.active)
+        pull = gradient.log_diagonal - (count - diagonal(before))
+        pseudo_count = jnp.maximum(pull + least, 0)
+        return count + pseudo_count, add_diagonal(scatter, pseudo_count - pull)
 
 
 COVARIANCES: dict[str, type[Experts]] = {"full": Experts}

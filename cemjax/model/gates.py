@@ -5,7 +5,7 @@ entries of A are free. To add one, subclass `Gates` with its `terms` and `featur
 """
 
 import dataclasses
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from cemjax._backend import xp
 from cemjax._backend.linalg import (
     about_mean,
     add_diagonal,
-    diagonal,
+    gram,
     inverse_cholesky,
     matmul,
     sandwich,
@@ -24,7 +24,8 @@ from cemjax._backend.linalg import (
     with_intercept,
 )
 from cemjax._backend.xp import Array
-from cemjax.model.curvature import Curvature, Dense, cheapest, weighted_sums
+from cemjax.model.curvature import Dense, cheapest, weighted_sums
+from cemjax.model.evidence import gaussian_prior
 
 GateKind = Literal["full", "diagonal", "linear", "constant"]
 
@@ -36,24 +37,13 @@ GATES: dict[str, type["Gates"]] = {}
 
 
 class GatePrior(NamedTuple):
-    """Gaussian precisions that pull each gate towards the mean over gates."""
+    """Gaussians that pull constant, linear and quadratic terms towards their mean over gates."""
 
     active: Array  # (M,): false for components that are only padding
-    linear: Array
-    quadratic: Array
-    input_relevance: Array  # (Dx,): divides the precision of each term in that input
-
-    @property
-    def constant(self) -> Array:
-        return jnp.minimum(self.linear, 0.01)
-
-    def precisions(self, gates: "Gates") -> Array:
-        """(1, K), of the coefficients. One off the diagonal stands for two entries of A."""
-        i, j = (index[None] for index in gates.terms(gates.n_inputs))
-        quadratic = jnp.where(i == j, self.quadratic, self.quadratic / 2)
-        plain = jnp.where(j == 0, self.constant, jnp.where(i == 0, self.linear, quadratic))
-        relevance = jnp.pad(self.input_relevance, (1, 0), constant_values=1)
-        return plain / (relevance[i] * relevance[j])
+    strengths: Array  # (3,) precisions of the three groups; negative where the data choose
+    weights: Array  # (3, K): each term's precision, relative to its group's; 0 in other groups
+    count: Array  # (3,): k of `evidence`
+    information: Array  # (3,): c of `evidence`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +89,8 @@ class Gates:
         """Gates with Sigma = I, and what this kind keeps of (M, 1 + Dx) linear `coefficients`."""
         i, j = cls.terms(coefficients.shape[-1] - 1)
         squares = np.where(i == j, -0.5, 0).astype(coefficients.dtype)
-        kept = xp.where(i[None] == 0, coefficients[:, j], squares[None])
+        leading = (1,) * (coefficients.ndim - 1) + (-1,)
+        kept = xp.where(i.reshape(leading) == 0, coefficients[..., j], squares.reshape(leading))
         return cls(kept, coefficients.shape[-1] - 1)
 
     @property
@@ -153,26 +144,39 @@ class Gates:
 
     # The prior and the step.
 
-    def log_prior(self, prior: GatePrior) -> Array:
+    def _prior(self, prior: GatePrior) -> tuple[Array, Array]:
+        """The (3,) log priors and precisions of the groups."""
         spread, _ = about_mean(self.coefficients, prior.active)
-        return -0.5 * (prior.precisions(self) * jnp.square(spread)).sum()
+        squares = (prior.weights * jnp.square(spread).sum(0, keepdims=True)).sum(-1)
+        return gaussian_prior(squares, prior.count, prior.information, prior.strengths)
+
+    def log_prior(self, prior: GatePrior) -> Array:
+        return self._prior(prior)[0].sum()
+
+    def precisions(self, prior: GatePrior) -> Array:
+        """(1, K), of the coefficients."""
+        return (self._prior(prior)[1][:, None] * prior.weights).sum(0, keepdims=True)
 
     def tangent(self, sums: Array) -> Array:
         """A function of these gates with the gradient that Q has where `sums` were taken."""
         return (sums.T * self.coefficients).sum()
 
-    def blank_curvature(self) -> Curvature:
+    def blank_curvature(self) -> Any:
+        """Zeros in the shape of a `curvature`."""
         size = self.coefficients.shape[-1]
         return cheapest(size).blank(self.coefficients, size)
 
-    def curvature(self, sums: Array, moments: Array, prior: GatePrior) -> Curvature:
+    def _ridge(self, sums: Array, prior: GatePrior) -> Array:
         # Q is exponential in a logit, so Newton's step would overshoot where h exceeds g.
         shortfall = jnp.maximum(sums[:1].T, 0)
-        damping = np.where(self.terms(self.n_inputs)[1] > 0, 0.5, 0).astype(moments.dtype)
-        ridge = prior.precisions(self) + shortfall + damping[None]
-        return cheapest(ridge.shape[-1]).factorize(moments, ridge)
+        damping = np.where(self.terms(self.n_inputs)[1] > 0, 0.5, 0).astype(sums.dtype)
+        return self.precisions(prior) + shortfall + damping[None]
 
-    def step(self, gradient: Self, curvature: Curvature) -> Self:
+    def curvature(self, sums: Array, moments: Array, prior: GatePrior) -> Any:
+        """Of Q plus the log prior, in the form that `step` takes."""
+        return cheapest(len(sums)).factorize(moments, self._ridge(sums, prior))
+
+    def step(self, gradient: Self, curvature: Any) -> Self:
         """A Newton step on Q plus the log prior. It is linear in the `gradient`."""
         return self.replace(curvature.solve(gradient.coefficients[:, None])[:, 0])
 
@@ -227,23 +231,38 @@ class FullGates(Gates, kind="full"):
     def moments(self, x: Array, g: Array) -> Array:
         return Dense.moments(with_intercept(x), g)
 
-    def blank_curvature(self) -> Curvature:
-        return Dense.blank(self.coefficients, self.n_inputs + 1)
+    def blank_curvature(self) -> "GaussianCurvature":
+        blank = Dense.blank(self.coefficients, self.n_inputs + 1)
+        return GaussianCurvature(blank, blank.whitener, blank.whitener)
 
-    def curvature(self, sums: Array, moments: Array, prior: GatePrior) -> Curvature:
-        # The quadratic terms' curvature is the square of these moments, over their count. The
+    def curvature(self, sums: Array, moments: Array, prior: GatePrior) -> "GaussianCurvature":
+        i, j = self.terms(self.n_inputs)
+        count = moments[:1].T + 1
+        # The quadratic terms' curvature is twice the square of the moments, over their count. The
         # added 1 keeps a step short where a gate's rows are far from Gaussian, even with no prior.
-        quadratic = prior.quadratic + 1
-        extra = jnp.sqrt(quadratic * (moments[:1].T + quadratic) / 2)
-        linear = (prior.linear + extra) / prior.input_relevance[None]
-        return Dense.factorize(moments, jnp.concatenate([prior.constant + 0.1 * extra, linear], -1))
+        strength = self._prior(prior)[1][2] + 1
+        of_squares = jnp.sqrt(strength * prior.weights[2:, i == j] * count / 2).at[:, 0].set(1)
+        ridges = jnp.concatenate([self._ridge(sums, prior)[:, i == 0], of_squares])
+        linear, quadratic = jnp.split(
+            Dense.factorize(jnp.tile(moments, (1, 2)), ridges).whitener, 2
+        )
+        count = count[..., None]
+        precision = gram(quadratic[:, 1:]) * jnp.sqrt(count / 2)
+        return GaussianCurvature(Dense(linear), precision, Dense.matrices(moments) / count)
 
-    def step(self, gradient: Self, curvature: Curvature) -> Self:
-        # The whitener takes xt to [1; z] / sqrt(count), with z standard under the gate.
-        assert isinstance(curvature, Dense)
-        whitener, size = curvature.whitener, self.n_inputs + 1
-        V = sandwich(whitener, symmetric(gradient.coefficients, size, self.terms(self.n_inputs)))
-        v0, trace = V[:, :1, 0], diagonal(V)[:, 1:].sum(-1, keepdims=True)
-        # The step adds z'Bz + v'z + v0 - tr B to the logit, where B = (Vzz - v0 I) / 2.
-        step = add_diagonal(V, jnp.where(np.arange(size)[None] == 0, size * v0 - trace, -v0)) / 2
-        return self.from_quadratic(sandwich(whitener.mT, step) / jnp.square(whitener[:, :1, :1]))
+    def step(self, gradient: Self, curvature: "GaussianCurvature") -> Self:
+        # About a Gaussian's mean, linear terms and squares less their means are uncorrelated.
+        linear, precision, mean_squares = curvature
+        G = symmetric(gradient.coefficients, self.n_inputs + 1, self.terms(self.n_inputs))
+        A = sandwich(precision, G - G[:, :1, :1] * mean_squares)
+        first_row = linear.solve(G[:, :1])[:, 0].at[:, 0].subtract((A * mean_squares).sum((1, 2)))
+        step = self.from_quadratic(A).coefficients
+        return self.replace(step.at[:, : self.n_inputs + 1].add(first_row))
+
+
+class GaussianCurvature(NamedTuple):
+    """Of full gates. Each field holds (M, 1 + Dx, 1 + Dx) matrices."""
+
+    linear: Dense
+    precision: Array  # of x about the gate's mean, damped by the prior and scaled by its count
+    mean_squares: Array  # of xt xt'

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from cemjax._backend import xp
 from cemjax._backend.trees import cast, in_float64, is_traced
 from cemjax.model.architecture import Architecture
 from cemjax.model.columns import Flat, InputColumns, Names
@@ -47,7 +48,7 @@ class Predictor(Protocol):
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=["experts", "gates", "whitening"],
+    data_fields=["experts", "gates", "whitening", "closed"],
     meta_fields=["columns", "flat"],
     # In the tree's structure, names would force a compile for each table.
     drop_fields=["names"],
@@ -63,9 +64,18 @@ class Model:
     experts: Experts
     gates: Gates
     whitening: Whitening
+    closed: Array
     columns: InputColumns = InputColumns()
     flat: Flat = Flat()
     names: Names = Names()
+
+    @classmethod
+    def all_open(
+        cls, components: Components, whitening: Whitening, columns: InputColumns = InputColumns()
+    ) -> Self:
+        """A model with no gate closed far out."""
+        closed = xp.zeros_like(components.experts.coefficients[:, 0, 1:])
+        return cls(*components, whitening.completed(), closed, columns)
 
     @classmethod
     def from_parameters(cls, theta: Parameters, *, like: Predictor | None = None) -> Self:
@@ -95,7 +105,7 @@ class Model:
         leaves = jax.tree.leaves((components, whitening))
         if not is_traced(leaves) and not all(np.isfinite(leaf).all() for leaf in leaves):
             raise ValueError("theta must be finite, with Sigma and Omega positive definite.")
-        model = jax.device_put(cls(*components, whitening))
+        model = jax.device_put(cls.all_open(components, whitening))
         return model if like is None else model.labelled(like.flat, like.names)
 
     @classmethod
@@ -193,7 +203,7 @@ class Model:
         return self.experts.factor
 
     def mixture_at(self, x: Array) -> tuple[Array, Array]:
-        return self.components.mixture_at(self.whitening.inputs(x))
+        return self.components.mixture_at(self.whitening.inputs(x), self.closed)
 
     def __repr__(self) -> str:
         if not hasattr(self.gates.coefficients, "shape"):  # as in a tree of axes or shardings

@@ -1,6 +1,6 @@
 """The map from the user's units to the units that parameters and priors are held in."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -16,11 +16,17 @@ from cemjax._backend.linalg import (
 )
 from cemjax._backend.xp import Array
 
+FAR = 100.0
+"""A whitened input beyond this is far out."""
+
+
+def reach_of(dtype: np.dtype) -> float:
+    """How far out squares times a precision stay finite: 4e9 deviations in float32."""
+    return float(np.finfo(dtype).max) ** 0.25
+
 
 def _within_reach(values: Array) -> Array:
-    """Clip to where squares times a precision stay finite: 4e9 deviations in float32."""
-    reach = float(np.finfo(values.dtype).max) ** 0.25
-    return xp.clip(values, -reach, reach)
+    return xp.clip(values, -reach_of(values.dtype), reach_of(values.dtype))
 
 
 class Scaling(NamedTuple):
@@ -60,6 +66,16 @@ class Inputs(NamedTuple):
     def for_gates(self) -> Array:
         return self.experts if self.gates is None else self.gates
 
+    @property
+    def far(self) -> Array:
+        """(D, B) ones where the experts' inputs are far out."""
+        return (abs(self.experts) > FAR).astype(self.experts.dtype)
+
+    def limited(self, limit: Array | None) -> Self:
+        return (
+            self if limit is None else self._replace(gates=xp.clip(self.for_gates, -limit, limit))
+        )
+
 
 class Whitening(NamedTuple):
     """Scalings for x and y, and the maps from standard x to what each part reads.
@@ -67,12 +83,15 @@ class Whitening(NamedTuple):
     Attributes:
         decorrelation: (D, Dx), to the experts' D inputs.
         gate_map: likewise for the gates, if they read others.
+        gate_limit: what the gates' inputs are clipped to, on either side. It is finite only if
+            training rows lay so far out that their squares would have swamped all others.
     """
 
     x: Scaling
     y: Scaling
     decorrelation: Array
     gate_map: Array | None = None
+    gate_limit: Array | None = None
 
     @property
     def for_gates(self) -> Array:
@@ -82,7 +101,15 @@ class Whitening(NamedTuple):
         """From (Dx, B) centred inputs."""
         standard = self.x.standardize(centred)
         maps = [each for each in (self.decorrelation, self.gate_map) if each is not None]
-        return Inputs(*(_within_reach(matmul(each, standard)) for each in maps))
+        return Inputs(*(_within_reach(matmul(each, standard)) for each in maps)).limited(
+            self.gate_limit
+        )
+
+    def completed(self) -> Self:
+        """With a `gate_limit` even if none is needed, so that all models have one structure."""
+        if self.gate_limit is not None:
+            return self
+        return self._replace(gate_limit=xp.full_like(self.y.scale[..., 0], np.inf))
 
     @property
     def unread_by_gates(self) -> Array:

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from cemjax._backend.keys import read_key
 from cemjax._backend.linalg import gram
+from cemjax._backend.programs import program
 from cemjax._backend.trees import stays_on_device
 from cemjax.data.queries import (
     Shape,
@@ -113,7 +114,7 @@ class Mixture:
     def covariances(self) -> Array:
         """(M, Dy, Dy) covariances of the components, which all rows share."""
         require_single(self._model)
-        covariances = _component_covariances(self._model, self._outputs)
+        covariances = _component_covariances(self._outputs, self._model)
         return self._areas(covariances if stays_on_device(covariances) else np.asarray(covariances))
 
     def log_prob(self, y: ArrayLike) -> Array:
@@ -280,7 +281,7 @@ class Mixture:
         return unscaling.areas(self._per_output(self._per_output(values)), self._scaling)
 
 
-@partial(jax.jit, static_argnums=1)
-def _component_covariances(model: Predictor, outputs: Outputs) -> Array:
+@program(maps=30, n_static=1)
+def _component_covariances(outputs: Outputs, model: Predictor) -> Array:
     kept = slice(len(outputs.known), None)
     return gram(factors(model, outputs)[1][:, kept, kept].mT)

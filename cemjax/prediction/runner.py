@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from cemjax._backend import hardware
+from cemjax._backend.programs import program
 from cemjax._backend.threads import in_parallel
 from cemjax._backend.trees import stays_on_device
 from cemjax.data.queries import Shape
@@ -72,7 +72,7 @@ def evaluate(query: Query, model: Predictor, rows: QueryRows, shared: tuple[Any,
         return _unblocked(np.concatenate(in_parallel(call, range(0, max(n_rows, 1), share))), shape)
 
 
-@partial(jax.jit, static_argnums=0)
+@program(maps=200, n_static=1)
 def _answer(
     query: Query, model: Predictor, blocks: QueryRows, shared: tuple[Any, ...], n_blocks: Any = None
 ) -> Array:

@@ -16,6 +16,7 @@ from cemjax._backend.linalg import (
 )
 from cemjax._backend.xp import Array
 from cemjax.data.rows import Rows
+from cemjax.model.whitening import Inputs
 
 
 def regress(sample: Rows, x: Array, targets: Array) -> Array:
@@ -39,22 +40,35 @@ class LinearFit(NamedTuple):
     coefficients: Array  # (Dy, 1 + Dx)
     residuals: Array  # (Dy, N)
     variance: Array  # (Dy,): of each residual, given those before it
-    expert_shares: Array  # (Dx,), adding up to 1
-    gate_shares: Array  # likewise, of the gates' inputs
+    shares: Inputs  # (Dx,) for each part, adding up to 1; 0 for inputs that are ignored
 
 
-def fit_line(sample: Rows) -> LinearFit:
+def fit_line(sample: Rows, variances: Inputs) -> LinearFit:
     """Where the rows are too few to pin a line down, it is flat, and the variance is y's own."""
-    x, size = sample.x.experts, len(sample.x.experts) + 1
+    x, size = sample.x.experts, 1 + count_used(variances.experts)
     spare = sample.sum() - size
     is_pinned = spare > size
     coefficients = xp.where(is_pinned, regress(sample, x, sample.y), 0)
     residuals = sample.y - coefficients[:, :1] - matmul(coefficients[:, 1:], x)
     factor = residual_factor(sample, residuals)
     variance = xp.where(is_pinned, sample.sum() / spare / xp.square(diagonal(factor)), 1)
-    shares = _shares(sample, x, residuals)
-    gate_shares = shares if sample.x.gates is None else _shares(sample, sample.x.gates, residuals)
-    return LinearFit(coefficients, residuals, variance, shares, gate_shares)
+
+    def shares(x: Array, variances: Array) -> Array:
+        """Chance alone explains about 6, and without evidence the shares are equal."""
+        evidence = xp.maximum(dependence(sample, x, residuals) - 6, 0)
+        evidence += (30 + 1e-3 * sample.sum()) / xp.maximum(count_used(variances), 1)
+        evidence = xp.where(variances > 0, evidence, 0)
+        return evidence / (evidence.sum() + 1e-6)
+
+    for_gates = None if variances.gates is None else shares(sample.x.for_gates, variances.gates)
+    return LinearFit(
+        coefficients, residuals, variance, Inputs(shares(x, variances.experts), for_gates)
+    )
+
+
+def count_used(variances: Array) -> Array:
+    """How many inputs are not ignored."""
+    return (variances > 0).sum(dtype=variances.dtype)
 
 
 def residual_factor(sample: Rows, residuals: Array) -> Array:
@@ -71,17 +85,8 @@ def residual_factor(sample: Rows, residuals: Array) -> Array:
     return xp.iterate(1 if len(residuals) == 1 else 4, whiten, identity)
 
 
-def variation(sample: Rows, x: Array) -> Array:
-    """(Dx,) from 1 down to 0.001 for inputs, such as rare indicators, that few rows vary in."""
-    return xp.clip(sample.sum(xp.square(x)) / xp.minimum(50, sample.sum() / 2), 1e-3, 1)
-
-
-def _shares(sample: Rows, x: Array, residuals: Array) -> Array:
-    """(Dx,) shares, adding up to 1, of how much each input shapes the `residuals`.
-
-    An input scores by the variance of the residuals, and of their sizes, that a smooth function
-    of it explains beyond chance. Without evidence the shares are equal.
-    """
+def dependence(sample: Rows, x: Array, residuals: Array) -> Array:
+    """(Dx,) how much of `residuals` and their sizes a smooth function of each input explains."""
     deviation = xp.sqrt(sample.mean(xp.square(residuals)) + 1e-8)
     residuals = xp.clip(residuals / deviation[:, None], -4, 4)
     targets = xp.concatenate([residuals, abs(residuals)])
@@ -94,9 +99,7 @@ def _shares(sample: Rows, x: Array, residuals: Array) -> Array:
         return xp.square(sums[1:]).mean(0) / (sums[0] + 1)
 
     knots = np.arange(-3, 4, dtype=x.dtype)
-    evidence = xp.maximum(xp.stack_map(explained_near, knots, xp.on_device(x)).sum(0) - 6, 0)
-    evidence += (30 + 1e-3 * sample.sum()) / max(len(x), 1)
-    return evidence / evidence.sum()
+    return xp.stack_map(explained_near, knots, xp.on_device(x)).sum(0)
 
 
 def rounding_variance(sample: Rows, line: LinearFit) -> Array:

@@ -40,6 +40,7 @@ class DataSummary(NamedTuple):
     extent: Extent
     n_scores: int  # 2 if some rows are held out, and otherwise 1
     map_chunks: MapChunks
+    is_whole: bool  # whether the sample is known to hold every training row
 
     def sum_over_rows(self, function: Callable[[Rows], Any]) -> Any:
         return functools.reduce(add, self.map_chunks(function))
@@ -72,9 +73,26 @@ def summarize(map_chunks: MapChunks) -> DataSummary:
         parts.append(_sample_of(chunk, n_earlier, extent.n_rows))
         n_earlier += (chunk.counts > 0).sum(dtype=np.int32)
     sample = parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: np.hstack(a), *parts)
-    scale = (extent.weight / sample.sum()).astype(sample.weights.dtype)
+    scale = xp.where(extent.weight > 0, extent.weight / sample.sum(), 0).astype(
+        sample.weights.dtype
+    )
     sample = sample.replace(weights=sample.weights * scale)
-    return DataSummary(sample, extent, len(chunk.weights), map_chunks)
+    most_rows = len(chunk.counts) if xp.on_device(sample.y) else extent.n_rows
+    is_whole = bool(most_rows <= SAMPLE_SIZE) and chunk.axis is None
+    return DataSummary(sample, extent, len(chunk.weights), map_chunks, is_whole)
+
+
+def with_rare_rows(summary: DataSummary, is_rare: Callable[[Rows], Array]) -> Rows:
+    """The sample, with the rows that are rare sampled apart so that it cannot miss them."""
+    if summary.is_whole:
+        return summary.sample
+
+    def only(rows: Rows, kept: Array) -> Rows:
+        return rows.replace(weights=xp.where(kept[None], rows.weights, 0))
+
+    rare = summarize(lambda f: summary.map_chunks(lambda rows: f(only(rows, is_rare(rows))))).sample
+    common = only(summary.sample, ~is_rare(summary.sample))
+    return jax.tree.map(lambda *leaves: xp.concatenate(leaves, -1), common, rare)
 
 
 def _extent_of(chunk: Rows) -> Extent:

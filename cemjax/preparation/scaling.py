@@ -1,18 +1,20 @@
-"""Choosing the whitening, so that no result depends on the units of the data."""
+"""Choosing the whitening, so that no result depends on the units or the order of the columns."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from cemjax._backend import xp
 from cemjax._backend.linalg import add_diagonal, diagonal, inverse_cholesky, matmul
-from cemjax._backend.trees import cast
+from cemjax._backend.trees import cast, take
 from cemjax._backend.xp import Array
 from cemjax.data.rows import Rows
 from cemjax.model.architecture import Architecture
-from cemjax.model.whitening import Scaling, Whitening
-from cemjax.preparation.outliers import OutlierLimits, find_outliers, middle_of
-from cemjax.preparation.sample import DataSummary, Extent
+from cemjax.model.whitening import Inputs, Scaling, Whitening, reach_of
+from cemjax.preparation.outliers import OutlierLimits, find_outliers
+from cemjax.preparation.regression import dependence
+from cemjax.preparation.sample import DataSummary, Extent, with_rare_rows
 
 RIDGE = 1e-3
 """Two steps with this ridge resolve 1e-6 of a variance, which one could not in float32."""
@@ -23,96 +25,139 @@ class Preprocessing(NamedTuple):
 
     Attributes:
         weight_scale: the factor that brings weights averaging less than 1 up to that.
+        variances: of each whitened input, over all rows; 0 for one that is ignored.
         log_volume: what a log density of whitened x gains in the user's units.
     """
 
     whitening: Whitening
     outliers: OutlierLimits
     weight_scale: Array
+    variances: Inputs
     log_volume: Array
 
     def apply(self, rows: Rows) -> Rows:
-        """Whiten centred rows. Strays lose their weight, and absent rows become zero."""
+        """Whiten centred rows. Absent rows become zero."""
         x, y = self.whitening.inputs(rows.x), self.whitening.y.standardize(rows.y)
-        weights = self.weight_scale * self.outliers.weights(rows)
-        return rows.replace(x=x, y=y, weights=weights).masked()
+        return rows.replace(x=x, y=y, weights=self.weight_scale * rows.weights).masked()
+
+
+class _Columns(NamedTuple):
+    """What is known of some columns of x or y before they are decorrelated."""
+
+    scaling: Scaling
+    varies: Array
+    two_valued: Array
 
 
 def choose_preprocessing(
-    architecture: Architecture, summary: DataSummary, origin: Array
-) -> Preprocessing:
-    """For data centred on the (Dx + Dy,) `origin`."""
-    extent = cast(summary.extent, origin.dtype)
-    weight_scale = xp.maximum(1, extent.n_rows.astype(origin.dtype) / extent.weight)
-    middle = middle_of(summary.sample)
-    outliers = find_outliers(summary, middle, weight_scale)
-    sample = summary.sample.replace(weights=outliers.weights(summary.sample)).masked()
-    scaling, varies, two_valued = _scaling(sample, extent, origin, middle)
-    split = len(sample.x)
-    x, y = Scaling(*(a[:split] for a in scaling)), Scaling(*(a[split:] for a in scaling))
-    standard = x.standardize(sample.x)
+    architecture: Architecture, summary: DataSummary, origin: Array, limits_gates: bool = True
+) -> tuple[Preprocessing, Rows]:
+    """For data centred on the (Dx + Dy,) `origin`. Also returns a centred sample with far rows."""
+    extent, outliers = cast(summary.extent, origin.dtype), find_outliers(summary)
+    tame, split = outliers.tamed(summary.sample), architecture.n_inputs
+    both = _describe(tame, extent, origin, outliers)
+    x, y = take(both, np.s_[:split]), take(both, np.s_[split:])
+    standard = tame.replace(x=x.scaling.standardize(tame.x), y=y.scaling.standardize(tame.y))
 
-    def map_to(columns: np.ndarray, decorrelated: bool) -> tuple[Array, Array]:
-        """The (D, Dx) map to the whitened `columns`, and its log determinant."""
-        selection = np.eye(split, dtype=standard.dtype)[columns]
-        if not decorrelated:
-            return xp.where(varies[columns, None], selection, 0), 0
-        if len(columns) == split:
-            return _decorrelation(sample, standard, varies[:split], two_valued[:split])
-        own, log_det = _decorrelation(
-            sample, standard[columns], varies[columns], two_valued[columns]
-        )
-        return matmul(own, selection), log_det
+    def sum_over_rows(function: Callable[[Rows], Array]) -> Array:
+        """Of `function` of rows with standard x."""
+        if summary.is_whole:
+            return function(standard)
+
+        def of_chunk(chunk: Rows) -> Array:
+            rows = outliers.tamed(chunk.training())
+            return function(rows.replace(x=x.scaling.standardize(rows.x)))
+
+        return summary.sum_over_rows(of_chunk)
 
     for_experts, for_gates = architecture.columns.among(split)
-    decorrelation, log_stretch = map_to(for_experts, True)
-    gate_map = None
-    if not architecture.shares_inputs:
-        gate_map, _ = map_to(for_gates, architecture.gates.decorrelated)
-    whitening = Whitening(x, y, decorrelation, gate_map)
-    return Preprocessing(whitening, outliers, weight_scale, log_stretch + x.log_jacobian)
+    decorrelation, variances, log_stretch = _decorrelation(standard, sum_over_rows, x, for_experts)
+    gate_map = gate_variances = None
+    if not architecture.gates.decorrelated:
+        selection = np.eye(split, dtype=origin.dtype)[for_gates]
+        gate_map = xp.where(x.varies[for_gates, None], selection, 0)
+        squares = sum_over_rows(lambda rows: rows.sum(xp.square(rows.x))) / standard.sum()
+        gate_variances = xp.where(x.varies, squares, 0)[for_gates]
+    elif not architecture.shares_inputs:
+        gate_map, gate_variances, _ = _decorrelation(standard, sum_over_rows, x, for_gates)
+    whitening = Whitening(x.scaling, y.scaling, decorrelation, gate_map)
+
+    sample, far_inputs = summary.sample, outliers.exceeded[:split].any()
+    if xp.on_device(far_inputs) or outliers.exceeded.any():
+        sample = with_rare_rows(summary, lambda rows: outliers.beyond(rows.columns).any(0))
+    if limits_gates and (xp.on_device(far_inputs) or far_inputs):
+        ordinary = ~outliers.beyond(tame.replace(x=summary.sample.x).columns).any(0)
+        widest = tame.max(abs(matmul(whitening.for_gates, standard.x)).max(0, initial=1), ordinary)
+        whitening = whitening._replace(gate_limit=xp.where(far_inputs, 2 * abs(widest), np.inf))
+    preprocessing = Preprocessing(
+        whitening,
+        outliers,
+        weight_scale=xp.maximum(1, extent.n_rows.astype(origin.dtype) / extent.weight),
+        variances=Inputs(variances, gate_variances),
+        log_volume=log_stretch + x.scaling.log_jacobian,
+    )
+    return preprocessing, sample
 
 
-def _scaling(
-    sample: Rows, extent: Extent, origin: Array, middle: Array
-) -> tuple[Scaling, Array, Array]:
-    """The scaling of a sample without strays; which columns vary, and which have two values."""
-    columns = sample.columns
-    low, high = sample.min(columns), sample.max(columns)
-    two_valued = sample.sum((columns > low[:, None]) & (columns < high[:, None])) == 0
+def _describe(tame: Rows, extent: Extent, origin: Array, outliers: OutlierLimits) -> _Columns:
+    """All Dx + Dy columns, from a sample whose far values are `tamed`."""
+    columns, middle = tame.columns, outliers.middle
+    low, high = tame.min(columns), tame.max(columns)
+    two_valued = tame.sum((columns > low[:, None]) & (columns < high[:, None])) == 0
     eps, tiny = float(np.finfo(middle.dtype).eps), float(np.finfo(middle.dtype).tiny)
     resolution = 4 * eps * abs(middle) + 2.0**-44 * abs(origin + middle) + 1e3 * tiny
-    half_range = high / 2 - low / 2
-    half_range = xp.where(half_range > resolution, half_range, extent.high / 2 - extent.low / 2)
+    half_range, whole_half_range = high / 2 - low / 2, extent.high / 2 - extent.low / 2
+    half_range = xp.where(half_range > resolution, half_range, whole_half_range)
     varies = half_range > resolution
     size = xp.where(abs(origin + middle) <= resolution, 1, abs(origin + middle))
     half_range = xp.where(varies, half_range, size)
 
     # Dividing first keeps the squares of 1e20 and 1e-20 in range.
     unit = xp.clip((columns - middle[:, None]) / half_range[:, None], -2, 2)
-    mean = sample.mean(unit)
-    deviation = xp.sqrt(sample.mean(xp.square(unit - mean[:, None])))
+    mean = tame.mean(unit)
+    deviation = xp.sqrt(tame.mean(xp.square(unit - mean[:, None])))
     # The deviation of a rare indicator would put its few ones far out.
     scale = half_range * xp.where(varies & ~two_valued, deviation, 1)
-    return Scaling(origin, middle + mean * half_range, scale), varies, two_valued
+    # An output must never be clipped, however far out it lies.
+    is_output = np.arange(len(scale)) >= len(tame.x)
+    scale = xp.where(
+        is_output, xp.maximum(scale, whole_half_range * (4 / reach_of(scale.dtype))), scale
+    )
+    return _Columns(Scaling(origin, middle + mean * half_range, scale), varies, two_valued)
 
 
-def _decorrelation(sample: Rows, x: Array, varies: Array, two_valued: Array) -> tuple[Array, Array]:
-    """The map from standard `x` to each input's residual given those before it, and its log det.
+def _decorrelation(
+    sample: Rows, sum_over_rows: Callable[..., Array], x: _Columns, chosen: np.ndarray
+) -> tuple[Array, Array, Array]:
+    """The (D, Dx) map from standard x to each `chosen` input's residual given those before it.
 
-    An input that the earlier ones determine, such as a constant or a repeat, maps to zero.
+    The inputs on which y depends most come first, and so keep their own axes. One that the earlier
+    ones determine, such as a constant or a repeat, maps to zero, and comes last.
+
+    Returns:
+        The map, the (D,) variances of what it gives, and its log determinant.
     """
+    dtype, total = sample.y.dtype, sample.sum()
+    if len(chosen) > 1:
+        ranking = xp.where(x.varies, dependence(sample, sample.x, sample.y), -1)[chosen]
+        chosen = xp.take(chosen, xp.argsort(-ranking, stable=True))
+    varies = x.varies[chosen].astype(dtype)
 
-    def whitener(z: Array) -> Array:
-        spread = sample.products(z) / sample.sum()
-        return inverse_cholesky(add_diagonal(spread, np.full(1, RIDGE, z.dtype)))
+    def whitener(products: Array) -> Array:
+        return inverse_cholesky(add_diagonal(products / total, np.full(1, RIDGE, dtype)))
 
-    first = whitener(x * varies[:, None].astype(x.dtype)) * varies[None].astype(x.dtype)
-    second = whitener(matmul(first, x))
+    first = whitener(sample.products(sample.x[chosen] * varies[:, None])) * varies[None]
+    # The second step sees every row, so it finds an input that varies only outside the sample.
+    second = whitener(sum_over_rows(lambda rows: rows.products(matmul(first, rows.x[chosen]))))
     whiten = matmul(second, first)
-    stretch, variance = diagonal(whiten), 1 - RIDGE * xp.square(second).sum(-1)
+    stretch, variances = diagonal(whiten), 1 - RIDGE * xp.square(second).sum(-1)
     # An indicator keeps its range, which stretching would make huge for a rare level.
-    restraint = xp.where(two_valued, 1 / xp.sqrt(1 + xp.square(stretch)), 1)
-    kept = variance > 0.01
-    decorrelation = xp.where(kept, restraint, 0)[:, None] * whiten
-    return decorrelation, xp.log(xp.where(kept, restraint * stretch, 1)).sum()
+    restraint = xp.where(x.two_valued[chosen], 1 / xp.sqrt(1 + xp.square(stretch)), 1)
+    restraint = xp.where(variances > 0.01, restraint, 0)
+    # A last column of zeros stands for each input that is not chosen.
+    is_at = xp.append(chosen, -1)[None] == np.arange(len(sample.x))[:, None]
+    place = (is_at | (np.arange(len(chosen) + 1)[None] == len(chosen))).argmax(-1)
+    decorrelation = xp.pad(restraint[:, None] * whiten, ((0, 0), (0, 1)))[:, place]
+    log_stretch = xp.log(xp.where(restraint > 0, restraint * stretch, 1)).sum()
+    order = xp.argsort(restraint == 0, stable=True)
+    return decorrelation[order], (xp.square(restraint) * variances)[order], log_stretch

@@ -1,0 +1,36 @@
+"""Gaussian priors whose precision the data choose.
+
+Take k coefficients with the sum of squares S, on each of which the rows put a precision c. Under a
+prior of precision p, the log of their evidence differs from their log-likelihood by about
+
+    -p S / 2  -  k log(1 + c / p) / 2
+
+The best p has a closed form, which is MacKay's fixed point. Put back in, it leaves a function of
+the coefficients alone, so a fit climbs one fixed objective while its prior adapts. Coefficients
+that the rows do not support are held near zero, and large ones cost only a logarithm.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+CHOSEN = -1.0
+"""In place of a precision: let the data choose it."""
+
+SMOOTHING = 0.001
+"""Added to S, in units of k / c. It rounds off the kink at zero, and keeps p under 32 c."""
+
+
+def gaussian_prior(
+    squares: Array, count: Array, information: Array, stated: Array
+) -> tuple[Array, Array]:
+    """The log prior and the precision, for S, k and c. The `stated` one may be `CHOSEN`."""
+    count = count + 1e-6
+    smoothed = squares + SMOOTHING * count / information
+    best = (
+        2 * count / (smoothed + jnp.sqrt(smoothed) * jnp.sqrt(smoothed + 4 * count / information))
+    )
+    best = lax.stop_gradient(best)  # at a maximum, its own change makes no difference
+    chosen = -0.5 * (best * smoothed + count * jnp.log1p(information / best))
+    return jnp.where(stated < 0, chosen, -0.5 * stated * squares), jnp.where(
+        stated < 0, best, stated
+    )

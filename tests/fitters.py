@@ -1,0 +1,26 @@
+"""Each way to fit, as a function from x, y and weights to a model."""
+
+import numpy as np
+
+import cemjax
+from cemjax.sklearn import CEMRegressor
+
+
+def fitter_of(way, size):
+    def fit(x, y, weights=None):
+        if way == "fit":
+            return cemjax.fit(0, x, y, size, weights=weights).model
+        if way == "regressor":
+            return CEMRegressor(size, 0).fit(x, y, weights).model_
+        if way == "ensemble":
+            return cemjax.fit_ensemble(0, x, y, weights=weights, effort=0.15).model
+        weights = np.ones(len(y)) if weights is None else weights
+        if way == "many":
+            return cemjax.fit_many(0, [x], [y], size, weights=[weights])[0].model
+        parts = [(x[rows], y[rows], weights[rows]) for rows in (np.s_[:700], np.s_[700:])]
+        return cemjax.fit_stream(0, lambda: parts, size).model
+
+    return fit
+
+
+FITTERS = {way: fitter_of(way, 4) for way in ("fit", "many", "stream", "regressor", "ensemble")}
