@@ -61,7 +61,7 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         expert_inputs: Any = None,
         method: Any = "accelerated",
         prior: Prior | None = None,
-        n_init: int = 1,
+        n_init: int | None = None,
         max_iter: int = MAX_ITER,
         tol: float = TOL,
     ) -> None:

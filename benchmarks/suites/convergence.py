@@ -51,7 +51,7 @@ def race(
 def against_autodiff(label: str, x: Any, y: Any, size: int, settings: Settings) -> Iterator[Row]:
     x, y = autodiff.whiten(x, y)
     placed = jax.device_put((x, y))
-    models = [cemjax.initialize(seed, x, y, size) for seed in range(settings.repeats)]
+    models = [cemjax.initialize(seed, x, y, size, n_init=1) for seed in range(settings.repeats)]
     starts = [autodiff.free(model) for model in models]
     options: dict[str, Any] = {
         "prior": cemjax.Prior.flat(),

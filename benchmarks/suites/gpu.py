@@ -39,7 +39,7 @@ def many_sets(n_sets: int, settings: Settings) -> Row:
 def agreement(shape: Shape) -> Row:
     """By "cem", whose steps do not amplify rounding as those of L-BFGS do."""
     (x, y), size = shape.draw(), shape.n_components
-    start = jax.device_get(cemjax.initialize(0, x, y, size))
+    start = jax.device_get(cemjax.initialize(0, x, y, size, n_init=1))
 
     def log_densities(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         result = cemjax.fit(

@@ -1,7 +1,7 @@
 """Turning recipes into fitted members, with as few compiled programs as will serve."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np

@@ -28,16 +28,17 @@ at 0.8 real tables begin to lose."""
 class Prior(NamedTuple):
     """Prior strengths, for whitened x and standard y. A field left `None` follows the data.
 
+    By default `gate_quadratic`, `gate_linear` and `slope_spread` maximise an approximate evidence.
+
     Attributes:
         gate_quadratic: precision of each gate's quadratic part about the mean over gates.
         gate_linear: precision of each gate's linear part about the mean over gates.
-        slope: precision of each expert's slopes about zero.
+        slope: precision of each expert's slopes about zero. By default their mean over experts
+            has a weak prior with heavy tails.
         noise_variance: variance of the pseudo-rows that each expert is given. By default it is
-            the geometric mean of the experts' own variances, plus, where rows are few, a share
-            of the variance about one straight line.
+            the geometric mean of the experts' own variances.
         noise_count: how many such pseudo-rows.
-        slope_spread: precision of each expert's slopes about the mean over experts. By default
-            it is in proportion to `slope`.
+        slope_spread: precision of each expert's slopes about the mean over experts.
         noise_floor: the least variance of an expert. By default it is the variance of the
             rounding in y.
     """
