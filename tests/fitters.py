@@ -6,14 +6,14 @@ import cemjax
 from cemjax.sklearn import CEMRegressor
 
 
-def fitter_of(way, size):
+def fitter_of(way, size, effort=0.15):
     def fit(x, y, weights=None):
         if way == "fit":
             return cemjax.fit(0, x, y, size, weights=weights).model
         if way == "regressor":
             return CEMRegressor(size, 0).fit(x, y, weights).model_
         if way == "ensemble":
-            return cemjax.fit_ensemble(0, x, y, weights=weights, effort=0.15).model
+            return cemjax.fit_ensemble(0, x, y, weights=weights, effort=effort).model
         weights = np.ones(len(y)) if weights is None else weights
         if way == "many":
             return cemjax.fit_many(0, [x], [y], size, weights=[weights])[0].model

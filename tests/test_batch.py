@@ -158,6 +158,8 @@ def test_bootstrap_errors_agree_with_least_squares():
         return np.column_stack([theta.nu[:, 0], theta.Gamma[:, 0, 0]]).std(0)
 
     np.testing.assert_allclose(errors(X, y), expected, rtol=0.15)
+    normalised = cemjax.bootstrap(KEY, model, X, y, 400, weights=np.full(500, 1 / 500))
+    np.testing.assert_allclose(normalised.n_rows, 500, rtol=1e-4)
     # Four copies of a quarter of the rows carry a quarter of the information.
     copies = np.arange(500) % 125
     np.testing.assert_allclose(errors(X[copies], y[copies], groups=copies), 2 * expected, rtol=0.25)
@@ -173,6 +175,7 @@ def test_bootstrap_errors_agree_with_least_squares():
         (lambda: cemjax.cross_validate(0, X, Y, [2], folds=1), "folds must be an integer"),
         (lambda: cemjax.cross_validate(0, X, Y, [2], folds=[0, 1]), "a label for each"),
         (lambda: cemjax.cross_validate(0, X, Y, [2], groups=Y > 0), "only 2 rows or groups"),
+        (lambda: cemjax.cross_validate(0, X, Y, [1, 4], init=1), "only one candidate"),
         (lambda: cemjax.bootstrap(0, None, X, Y, 5), "model must be a Model"),
     ],
 )

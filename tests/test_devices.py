@@ -114,7 +114,7 @@ ENTRY_POINTS = {
     "fit_stream": lambda: cemjax.fit_stream(0, lambda: [(X, Y)], 4, n_init=1).objective,
     "cross_validate": lambda: cemjax.cross_validate(0, X[:500], Y[:500], 2, folds=2).scores,
     "fit_ensemble": lambda: cemjax.log_prob(
-        cemjax.fit_ensemble(0, X[:100], X[:100, 0] + Y[:100] / 10, effort=0.15).model,
+        cemjax.fit_ensemble(0, X[:300], X[:300, 0] + Y[:300] / 10, effort=0.15).model,
         X,
         X[:, 0] + Y / 10,
     ).mean(),

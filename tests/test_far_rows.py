@@ -87,9 +87,7 @@ def test_a_regime_far_out_in_x_is_fitted(way, rng):
     x[:40, 1], y[:40] = rng.normal(1000, 10, 40), rng.normal(5, 1, 40)
     with unconverged():
         interval = cemjax.predict(FITTERS[way](x, y), [[0, 1000]]).interval(0.9)
-    np.testing.assert_allclose(
-        np.ravel(interval), y[:40].mean() + y[:40].std() * np.array([-1.645, 1.645]), atol=0.7
-    )
+    np.testing.assert_allclose(np.ravel(interval), np.quantile(y[:40], [0.05, 0.95]), atol=0.5)
 
 
 @each_way
@@ -134,3 +132,40 @@ def test_an_ensemble_keeps_the_effect_of_a_rare_level(rng):
     expected = np.linalg.lstsq(np.column_stack([x, np.ones(2000)]), y)[0][1]
     means = cemjax.predict(cemjax.fit_ensemble(0, x, y).model, X * [1, 0] + [0, 1]).mean()
     assert (means - X[:, 0]).mean() == pytest.approx(expected, abs=0.2)
+
+
+def test_one_far_held_out_row_does_not_choose_the_model():
+    x = X.copy()
+    x[0, 0] = -999
+    result = cemjax.fit(0, X_TEST[:1900], Y_TEST[:1900], 4, validation=(x[:100], Y[:100]))
+    assert score(result.model, X, Y) > 0
+    assert (
+        cemjax.cross_validate(0, x[:500], Y[:500], [1, 4], np.arange(500) % 4, batch_size=2).best
+        == 4
+    )
+
+
+def test_a_far_row_does_not_widen_a_tied_covariance():
+    y = np.where(np.arange(2000) == 0, 1e6, Y)
+    with unconverged():
+        assert score(cemjax.fit(0, X, y, 5, covariance="tied").model, X_TEST, Y_TEST) > -0.25
+
+
+def test_a_warm_start_keeps_an_input_that_varies_only_in_far_rows():
+    x = np.column_stack([X[:, 0], np.arange(2000) < 10])
+    y = Y + 200 * x[:, 1]
+    model = cemjax.fit(0, x, y, 1).model
+    start = cemjax.initialize(0, x, y, 1, init=model)
+    np.testing.assert_allclose(*(cemjax.predict(m, x).mean() for m in (start, model)), atol=0.02)
+
+
+def test_a_stream_may_begin_with_a_far_row():
+    x = X.copy()
+    x[0, 0] = 1e9
+    with unconverged():
+        model = cemjax.fit_stream(0, lambda: [(x[:1], Y[:1]), (x[1:], Y[1:])], 5).model
+    assert score(model, X_TEST, Y_TEST) > 0
+
+
+def test_any_row_can_be_in_the_sample():
+    assert set(sample_ranks(6144) % 3) == {0, 1, 2}

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from fitters import FITTERS
+from fitters import FITTERS, fitter_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -65,7 +65,9 @@ def test_tied_targets_give_no_spikes(fitter):
     assert np.sqrt(cemjax.predict(model, X_TEST).covariances).min() > 0.28
 
 
-def test_tiny_noise_is_resolved(fitter, rng):
+@pytest.mark.parametrize("way", FITTERS)
+def test_tiny_noise_is_resolved(way, rng):
+    fitter = fitter_of(way, 4, effort=0.3)
     noise = 1e-4 * rng.normal(size=(2, 2000))
     with unconverged():
         model = fitter(X, abs(X[:, 0]) + X[:, 1] / 2 + noise[0])

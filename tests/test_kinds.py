@@ -114,7 +114,7 @@ def test_unread_columns_have_no_effect(restricted):
 
 WAYS = {
     "cem": lambda: cemjax.fit(0, X, Y, 2, method="cem", **EVERYTHING),
-    "optax": lambda: cemjax.fit(0, X, Y, 2, method=optax.lbfgs(), **EVERYTHING),
+    "optax": lambda: cemjax.fit(0, X, Y, 2, method=optax.lbfgs(), tol=1e-6, **EVERYTHING),
     "jit": lambda: jax.jit(lambda x, y: cemjax.fit(0, x, y, 2, **EVERYTHING))(X, Y),
     "mesh": lambda: cemjax.fit(0, X, Y, 2, mesh=jax.make_mesh((4,), ("a",)), **EVERYTHING),
     "stream": lambda: cemjax.fit_stream(0, lambda: [(X, Y)], 2, **EVERYTHING),

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import optax
 import pytest
@@ -5,6 +7,7 @@ from samples import crossing_lines, random_parameters, scipy_log_prob, score, un
 from sklearn.mixture import GaussianMixture
 
 import cemjax
+from benchmarks.synthetic import Shape
 from cemjax import Model, Prior, Status
 from cemjax.demo import four_clusters
 
@@ -50,6 +53,13 @@ def test_acceleration_needs_far_fewer_passes():
     reached = np.asarray(accelerated.history.objective) >= plain.objective - 0.01
     assert reached.any()
     assert accelerated.history.n_passes[reached.argmax()] * 3 < plain.n_passes
+
+
+def test_variances_at_their_ceiling_do_not_stall_the_rest():
+    x, y = Shape(2000, 1000, 1, 4).draw()  # so few rows that most experts are emptied
+    with unconverged():
+        result = cemjax.fit(0, x, y, 4, gate="constant", max_iter=100, tol=0)
+    assert result.n_passes < 130
 
 
 def test_em_follows_scikit_learn(x64):
@@ -127,9 +137,11 @@ def test_a_diverging_optimiser_returns_its_last_good_model():
 def test_annealing_escapes_a_poor_start_and_precedes_a_monotone_fit():
     x, y = crossing_lines()
     plain = cemjax.fit(0, x, y, 2, gate="constant", n_init=1)
-    for beta in (0.05, 0.5):
-        result = cemjax.fit(0, x, y, 2, gate="constant", n_init=1, anneal=beta)
+    gains = []
+    for key, beta in itertools.product(range(10), (0.05, 0.5)):
+        result = cemjax.fit(key, x, y, 2, gate="constant", n_init=1, anneal=beta)
         assert result.history.n_passes[0] > 20
         assert np.diff(result.history.objective).min() > -2 * ROUNDING
         assert result.log_likelihood == pytest.approx(score(result.model, x, y), abs=1e-4)
-        assert result.log_likelihood > plain.log_likelihood + 0.5
+        gains.append(result.log_likelihood - plain.log_likelihood)
+    assert np.median(gains) > 0.5

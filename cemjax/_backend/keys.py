@@ -1,7 +1,6 @@
 """Keys and seeds, in a form that the host can hold and stack without compiling anything."""
 
 import dataclasses
-import math
 import numbers
 from typing import Any, Self
 
@@ -54,13 +53,13 @@ def read_key(key: Any) -> Key:
 
 
 def uniform(key: Key, stream: Any, shape: tuple[int, ...]) -> Any:
-    """Float32 numbers in (0, 1]. A longer first axis keeps the earlier ones as they were.
+    """Float32 numbers in (0, 1]. Each depends on its index, and not on `shape`.
 
     A hash of every word of the key, which NumPy can run as well as XLA. `jax.random` would add a
     third of a second of compiling to each first fit.
     """
-    bits = np.arange(math.prod(shape), dtype=np.uint32).reshape(shape)
-    for word in (*key.words, stream.astype(np.uint32)):
+    bits = np.zeros((1,) * len(shape), np.uint32)
+    for word in (*key.words, stream.astype(np.uint32), *np.indices(shape, np.uint32, sparse=True)):
         bits = bits + word
         for multiplier in (0x85EBCA6B, 0xC2B2AE35):
             bits = (bits ^ (bits >> 16)) * np.uint32(multiplier)

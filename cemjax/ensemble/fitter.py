@@ -77,24 +77,20 @@ class MemberFitter:
         experts, gates = take(take(self.prior, None), np.zeros(len(recipes.size), int))
         active = np.arange(self.largest) < recipes.size[:, None]
         variance = experts.noise_variance * (asked.noise_variance * recipes.size**2)[:, None]
+        # Heavy tails spare the large effect of a rare input, unless all slopes are to be zero.
         ignores_x = asked.slope > 1e3
+        mean_slope = np.where(ignores_x, 0, asked.slope * recipes.size)[:, None]
+        experts = experts._replace(
+            active=active,
+            mean_slope=np.broadcast_to(mean_slope, variance.shape),
+            slope=np.where(ignores_x, asked.slope, 0),
+            slope_spread=asked.slope_spread + asked.slope,
+            noise_count=asked.noise_count,
+            noise_variance=np.minimum(variance, 1),
+        )
+        strengths = gates.strengths[:, 0], asked.gate_linear, asked.gate_quadratic
         return ResolvedPrior(
-            experts._replace(
-                active=active,
-                # Heavy tails spare the large effect of a rare input, unless all are to be zero.
-                slope=np.where(ignores_x, asked.slope, 0),
-                mean_slope=np.where(ignores_x, 0, asked.slope * recipes.size)[:, None]
-                * np.ones_like(experts.mean_slope),
-                slope_spread=asked.slope_spread + asked.slope,
-                noise_count=asked.noise_count,
-                noise_variance=np.minimum(variance, 1),
-            ),
-            gates._replace(
-                active=active,
-                strengths=np.column_stack(
-                    [gates.strengths[:, 0], asked.gate_linear, asked.gate_quadratic]
-                ),
-            ),
+            experts, gates._replace(active=active, strengths=np.stack(strengths, 1))
         )
 
     def _run(self, specs: MemberSpec, sizes: np.ndarray) -> MemberFit:

@@ -45,7 +45,7 @@ class Iterate(NamedTuple):
 
     components: Components
     objective: Array
-    log_likelihood: Array  # (1 or 2,): on the training rows, then on any held out
+    log_likelihood: Array  # (1 or 3,), as in `Statistics`
     weight: Array  # of the training rows
     counts: Array  # (M,)
     n_iter: Array
@@ -70,7 +70,7 @@ class State(NamedTuple):
     @property
     def merit(self) -> Array:
         """By which runs that have ended are ranked."""
-        merit = self.current.objective if self.best is None else self.best.log_likelihood[..., 1]
+        merit = self.current.objective if self.best is None else self.best.log_likelihood[..., 2]
         return xp.where((self.status < Status.NUMERICAL_FAILURE) & ~xp.isnan(merit), merit, -np.inf)
 
 
@@ -125,7 +125,7 @@ def start(
     nowhere = Iterate(
         trial,
         objective=np.full((), -np.inf, dtype),
-        log_likelihood=np.full(n_scores, -np.inf, dtype),
+        log_likelihood=np.full(3 if n_scores > 1 else 1, -np.inf, dtype),
         weight=np.zeros((), dtype),
         counts=np.zeros(static.architecture.n_components, dtype),
         n_iter=np.int32(-1),
@@ -185,7 +185,7 @@ def update(
     )
     if (best := state.best) is not None:
         best = select(
-            completed & ~(reached.log_likelihood[1] < best.log_likelihood[1]), reached, best
+            completed & ~(reached.log_likelihood[2] < best.log_likelihood[2]), reached, best
         )
     n_passes = state.n_passes + 1
     entry = jnp.stack(

@@ -64,6 +64,7 @@ class FitResult:
     bic: Array
     aic: Array
     is_map: Array
+    _bounded_score: Array | None  # of the validation rows, by which choices are made
     _joint_gates: Gates | None
 
     @property
@@ -153,5 +154,6 @@ def finish(static: StaticOptions, problem: Problem, state: State, closed: Array)
         bic=deviance + model.n_parameters * xp.log(n_rows),
         aic=deviance + 2 * model.n_parameters,
         is_map=problem.is_map,
+        _bounded_score=scores[2] if len(scores) > 1 else None,
         _joint_gates=held if static.method.models_inputs else None,
     )

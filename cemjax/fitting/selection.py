@@ -33,7 +33,8 @@ class CrossValidation(NamedTuple):
         scores: (C, K) mean log-likelihoods of the held-out rows, in the user's units.
         status: (C, K) of each fit.
         folds: (N,) the fold that holds out each row.
-        best: the candidate whose held-out rows score highest in all.
+        best: the candidate whose held-out rows score highest in all, where no one row can cost
+            much more than ten nats.
     """
 
     n_components: np.ndarray
@@ -74,6 +75,8 @@ def cross_validate(
     sizes = np.array([count("n_components", size) for size in np.ravel(n_components).tolist()])
     if len(sizes) == 0:
         raise ValueError("n_components must list at least one candidate.")
+    if options.get("init") is not None and len(set(sizes)) > 1:
+        raise ValueError("init has one number of components, so it can serve only one candidate.")
     fold_of = _folds(key, data, folds, groups)
     n_folds, shared = fold_of.max() + 1, _SharedRows(key, data, batch_size)
 
@@ -85,7 +88,7 @@ def cross_validate(
 
         def scores_of(numbers: np.ndarray, n_wanted: int) -> Any:
             result, outliers = group.run(numbers, n_wanted)
-            return result.validation_log_likelihood, result.status, outliers
+            return result.validation_log_likelihood, result._bounded_score, result.status, outliers
 
         return group._replace(run=scores_of)
 
@@ -96,13 +99,15 @@ def cross_validate(
     ]
     with progress_bar(progress, "fits", len(classes)) as tick:
         *found, outliers = batching.run_groups(groups_of_fits, tick, options.get("mesh") is None)
-    scores, status = found[0].reshape(-1, n_folds).astype(float), found[1].reshape(-1, n_folds)
+    scores, bounded, status = (each.reshape(-1, n_folds) for each in found)
     shared.report(outliers)
     # A spare component that empties is only a candidate too large, which its score shows.
     warn_unless_converged(np.where(status == Status.EMPTY_COMPONENT, Status.CONVERGED, status))
     shares = np.bincount(fold_of, data.weights)
-    totals = np.where((status < Status.NUMERICAL_FAILURE).all(-1), scores @ shares, -np.inf)
-    return CrossValidation(sizes, scores, status, fold_of, int(sizes[np.nanargmax(totals)]))
+    totals = np.where((status < Status.NUMERICAL_FAILURE).all(-1), bounded @ shares, -np.inf)
+    return CrossValidation(
+        sizes, scores.astype(float), status, fold_of, int(sizes[np.nanargmax(totals)])
+    )
 
 
 def bootstrap(
@@ -157,7 +162,9 @@ class _SharedRows:
         self.origin = choose_origin(data)
         rows = pack([data], self.origin, bucket(data.n_rows))
         DeviceRows(rows, data=(data, self.origin)).summarize()  # for its checks
-        self.rows, self.weights = jax.device_put(take(rows, None)), rows.weights
+        # Scaled up here, since a resample's own count of distinct rows would be too few.
+        self.weights = rows.weights / min(1, rows.weights[rows.weights > 0].mean())
+        self.rows = jax.device_put(take(rows, None))
 
     def group(
         self,

@@ -13,11 +13,10 @@ from cemjax._backend.trees import blend, take
 from cemjax._backend.xp import Array
 from cemjax.model.architecture import Architecture
 from cemjax.model.components import Components
-from cemjax.preparation.starts import MOST_STARTS
 
 N_TEMPERATURES, ITERATIONS_PER_TEMPERATURE = 8, 2
 
-ITERATIONS_PER_START = 7
+MOST_STARTS, ITERATIONS_PER_START = 12, 7
 
 SEARCH_WORK, PASS_OVERHEAD = 2e8, 5e5
 """Operations that a search may spend, about those of setting up a fit; and what any pass costs."""
@@ -61,11 +60,17 @@ class Search(NamedTuple):
         ), following
 
 
-def affordable_starts(architecture: Architecture, max_iter: int, n_rows: Array) -> Array:
+def affordable_starts(
+    architecture: Architecture, max_iter: int, n_active: Array, n_rows: Array
+) -> Array:
     """How many starts a search can try: none on a large problem, or if few iterations are asked."""
-    work = PASS_OVERHEAD + n_rows * float(architecture.work_per_row)
+    work = PASS_OVERHEAD + n_rows * n_active * (
+        architecture.work_per_row / architecture.n_components
+    )
     count = xp.minimum(SEARCH_WORK / work, max_iter / 4) // ITERATIONS_PER_START
-    return xp.where(count < 4, 0, xp.minimum(count, MOST_STARTS)).astype(np.int32)
+    return xp.where((count < 4) | (n_active < 2), 0, xp.minimum(count, MOST_STARTS)).astype(
+        np.int32
+    )
 
 
 class Annealing(NamedTuple):

@@ -18,6 +18,10 @@ from cemjax.model.components import Components, Statistics, Terms
 
 T = TypeVar("T")
 
+LOG_BACKGROUND_WEIGHT = -10.0
+"""Held-out rows are also scored with this much of a Cauchy density mixed in. Choices go by that
+score, since one far row that training never saw would otherwise always choose the vaguest model."""
+
 
 def block_statistics(
     components: Components, terms: Terms, weights: Array, moments: Array | bool, exact: bool
@@ -40,6 +44,10 @@ def block_statistics(
     elif moments:
         taken = take()
     log_likelihood = matmul(weights, terms.log_likelihood)
+    if len(weights) > 1:
+        background = LOG_BACKGROUND_WEIGHT - jnp.log(np.pi * (1 + jnp.square(terms.y))).sum(0)
+        bounded = matmul(weights[1:], jnp.logaddexp(terms.log_likelihood, background))
+        log_likelihood, weights = jnp.append(log_likelihood, bounded), weights[np.array([0, 1, 1])]
     return Statistics(weights.sum(-1), log_likelihood, *components.sums(terms), *taken)
 
 

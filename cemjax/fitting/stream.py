@@ -23,6 +23,9 @@ from cemjax.model.components import Statistics
 
 T = TypeVar("T")
 
+ROWS_FOR_ORIGIN = 1000
+"""How many leading rows the centre is taken from, so that a few far ones cannot set it."""
+
 _RESTART = (
     "Each call of batches() must yield the same rows from the beginning: make it a generator "
     "function, and not one that returns an iterator made earlier."
@@ -69,16 +72,19 @@ class Stream(RowSource):
         self._batches = batches
         self._fingerprint: tuple[int, int] | None = None
         pieces = self._read()
-        seen = []
+        seen, n_present = [], 0
         for piece in pieces:
             seen.append(piece)
             require_valid(piece)
-            if piece.present.any():
+            n_present += piece.present.sum()
+            if n_present >= ROWS_FOR_ORIGIN:
                 break
-        else:
+        if n_present == 0:
             raise ValueError("batches() yielded no rows, or none with a positive weight.")
         self._opened: Iterator[Data] | None = itertools.chain(seen, pieces)
-        self.first = seen[-1]
+        x = np.concatenate([each.x[each.present] for each in seen])
+        y = np.concatenate([each.y[each.present] for each in seen])
+        self.first = seen[0]._replace(x=x, y=y, weights=None)
         self.origin = choose_origin(self.first)
         self.held_out = read_validation(validation, self.first)
         self.data = self.first, self.origin

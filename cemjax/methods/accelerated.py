@@ -95,9 +95,7 @@ class Accelerated(Method):
             ),
             lambda: memory.curvatures,
         )
-        # A variance that presses on its floor is no longer free.
-        pinned = experts.log_diagonal >= experts.max_log_diagonal(prior.experts)
-        pinned &= gradient.experts.log_diagonal > 0
+        pinned = experts.pinned(gradient.experts, prior.experts)
 
         def free(change: Components) -> Components:
             log_diagonal = jnp.where(pinned, 0, change.experts.log_diagonal)

@@ -45,8 +45,8 @@ class Terms(NamedTuple):
 class Statistics(NamedTuple):
     """Weighted sums over rows. Blocks, threads, devices, hosts and streams combine by adding."""
 
-    weight: Array  # (1 or 2,): of the training rows, then of any held out
-    log_likelihood: Array  # (1 or 2,): likewise
+    weight: Array  # (1 or 3,): of the training rows, then twice of any held out
+    log_likelihood: Array  # (1 or 3,): likewise, the last with each row's loss bounded
     experts: ExpertSums
     gates: Array
     expert_moments: Any = None  # these two give the curvatures, on passes that ask for them
@@ -62,7 +62,10 @@ class Components(NamedTuple):
 
     def mixture_at(self, x: Inputs, closed: Array) -> tuple[Array, Array]:
         """(M, B) log weights and (Dy, M, B) means. `closed` is as `close_gates` gives it."""
-        logits = self.gates.logits(x.for_gates) - CLOSED * matmul(closed, x.far)
+        logits = self.gates.logits(x.for_gates)
+        logits = lax.cond(
+            closed.any(), lambda: logits - CLOSED * matmul(closed, x.far), lambda: logits
+        )
         return jax.nn.log_softmax(logits, axis=0), self.experts.means(x.experts)
 
     def far_counts(self, x: Inputs, y: Array, weights: Array) -> Array:

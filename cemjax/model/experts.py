@@ -125,13 +125,21 @@ class Experts:
         """The floor on the variances. An expert far out has fewer digits to spare for its noise."""
         sizes = abs(self.coefficients[..., 0])
         if len(self.log_diagonal) < len(sizes):
-            sizes = sizes.max(0, keepdims=True)
+            sizes = sizes.min(0, keepdims=True)
         resolved = -xp.log(float(np.finfo(sizes.dtype).eps) ** 0.75 * xp.maximum(sizes, 1))
         return xp.minimum(prior.max_log_diagonal[None], resolved)
 
     def floored(self, prior: ExpertPrior) -> Self:
         bounds = prior.min_log_diagonal[None], self.max_log_diagonal(prior)
         return self.with_log_diagonal(xp.clip(self.log_diagonal, *bounds))
+
+    def pinned(self, gradient: Self, prior: ExpertPrior) -> Array:
+        """Which variances `gradient` presses against their floor or their ceiling."""
+        return jnp.where(
+            gradient.log_diagonal > 0,
+            self.log_diagonal >= self.max_log_diagonal(prior),
+            self.log_diagonal <= prior.min_log_diagonal[None],
+        )
 
     # The pass.
 

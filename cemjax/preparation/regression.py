@@ -94,12 +94,13 @@ def dependence(sample: Rows, x: Array, residuals: Array) -> Array:
     targets /= xp.sqrt(sample.mean(xp.square(targets)) + 1e-2)[:, None]
     targets, places = with_intercept(targets), xp.clip(1.75 * x, -3, 3)
 
-    def explained_near(knot: Array) -> Array:
-        sums = sample.products(targets, xp.maximum(1 - abs(places - knot), 0))
-        return xp.square(sums[1:]).mean(0) / (sums[0] + 1)
+    def sums_on_ramp(knot: Array) -> Array:
+        return sample.products(targets, xp.maximum(places, knot))
 
-    knots = np.arange(-3, 4, dtype=x.dtype)
-    return xp.stack_map(explained_near, knots, xp.on_device(x)).sum(0)
+    # The sums under a hat at each knot are second differences of those on ramps, which cost less.
+    ramps = xp.stack_map(sums_on_ramp, np.arange(-4, 5, dtype=x.dtype), xp.on_device(x))
+    hats = xp.diff(ramps, 2, axis=0)
+    return (xp.square(hats[:, 1:]).mean(1) / (hats[:, 0] + 1 + 1e-4 * sample.sum())).sum(0)
 
 
 def rounding_variance(sample: Rows, line: LinearFit) -> Array:

@@ -57,10 +57,11 @@ def sample_ranks(n_rows: Any) -> Any:
     There is one row from each stretch of the data, at a scrambled offset so that sorted or
     periodic data are sampled fairly. Integer arithmetic makes host and device agree.
     """
-    index = np.arange(SAMPLE_SIZE, dtype=np.int32)
+    index = np.arange(SAMPLE_SIZE + 1, dtype=np.int32)
     n_rows = xp.maximum(n_rows, SAMPLE_SIZE)
     stride, rest = n_rows // SAMPLE_SIZE, n_rows % SAMPLE_SIZE
-    return index * stride + index * rest // SAMPLE_SIZE + _scrambled() % stride
+    edges = index * stride + index * rest // SAMPLE_SIZE
+    return edges[:-1] + _scrambled() % (edges[1:] - edges[:-1])
 
 
 def summarize(map_chunks: MapChunks) -> DataSummary:

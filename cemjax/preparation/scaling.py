@@ -86,9 +86,11 @@ def choose_preprocessing(
     if xp.on_device(far_inputs) or outliers.exceeded.any():
         sample = with_rare_rows(summary, lambda rows: outliers.beyond(rows.columns).any(0))
     if limits_gates and (xp.on_device(far_inputs) or far_inputs):
-        ordinary = ~outliers.beyond(tame.replace(x=summary.sample.x).columns).any(0)
-        widest = tame.max(abs(matmul(whitening.for_gates, standard.x)).max(0, initial=1), ordinary)
-        whitening = whitening._replace(gate_limit=xp.where(far_inputs, 2 * abs(widest), np.inf))
+        ordinary = ~outliers.beyond(summary.sample.columns).any(0)
+        widest = tame.max(abs(matmul(whitening.for_gates, standard.x)).max(0, initial=0), ordinary)
+        whitening = whitening._replace(
+            gate_limit=xp.where(far_inputs, 2 * xp.maximum(widest, 1), np.inf)
+        )
     preprocessing = Preprocessing(
         whitening,
         outliers,
