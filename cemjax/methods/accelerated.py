@@ -22,7 +22,7 @@ N_PLAIN_STEPS = 4
 """The first steps move rows between components, and say little about the curvature ahead."""
 
 REFRESH_PERIOD = 16
-"""Steps between new curvatures. On real data, new ones at every step save no passes."""
+"""Steps between new curvatures."""
 
 
 class Pairs(NamedTuple):
