@@ -108,7 +108,11 @@ def initialize(
     weights: Any = None,
     **options: Unpack[Options],
 ) -> Model:
-    """The model from which `fit`, with the same options, makes its first start."""
+    """The model from which `fit`, with the same options, climbs to its result.
+
+    Where `fit` would search among starts, finding it costs a whole fit. With `n_init`, it is the
+    first start, and costs no passes.
+    """
     data = read(x, y, weights)
     static, traced = _read(key, [data], n_components, options)
     model = jax.device_put(_with_source(first_start, static, traced, [data]))
