@@ -140,7 +140,9 @@ def test_an_emptied_component_warns(result):
             0, X, Y, 4, init=cemjax.Model.from_parameters(theta), prior=Prior.flat()
         )
     assert (emptied.status, emptied.converged) == (Status.EMPTY_COMPONENT, False)
-    assert np.isfinite(emptied.log_likelihood)
+    assert emptied.log_likelihood == pytest.approx(score(emptied.model, X, Y), abs=1e-3)
+    beyond = np.random.default_rng(0).uniform(-50, 50, (2000, 2))
+    assert cemjax.responsibilities(emptied.model, beyond)[:, 0].max() < 1e-15
 
 
 def test_fit_works_under_jit_and_vmap(result):

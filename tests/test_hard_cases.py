@@ -161,9 +161,21 @@ def test_an_ensemble_on_log_normal_data_is_no_worse_than_a_line(skewed, rng):
     assert found > line - allowance
 
 
-def test_an_ensemble_keeps_the_precision_of_a_line_over_many_decades(rng):
+def many_decades(rng):
     x = np.exp(4 * rng.normal(size=(4000, 2)))
-    y = x @ [1, 0.5] * (1 + 1e-3 * rng.normal(size=4000))
+    return x, x @ [1, 0.5] * (1 + 1e-3 * rng.normal(size=4000))
+
+
+@pytest.mark.filterwarnings("ignore::cemjax.StrayRowWarning")
+def test_gradients_of_many_decades_do_not_break_the_steps():
+    x, y = many_decades(np.random.default_rng(3))
+    with unconverged():
+        fits = [cemjax.fit(key, x[:2000], y[:2000], 32, max_iter=60) for key in range(6)]
+    assert max(fit.status for fit in fits) < cemjax.Status.NUMERICAL_FAILURE
+
+
+def test_an_ensemble_keeps_the_precision_of_a_line_over_many_decades(rng):
+    x, y = many_decades(rng)
     inside = (x[2000:] < x[:2000].max(0) / 10).all(1)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", StrayRowWarning)

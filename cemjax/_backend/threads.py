@@ -7,11 +7,13 @@ several threads can each run the same compiled program on a share of the work.
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
+from threadpoolctl import ThreadpoolController
 
 from cemjax._backend import hardware
 
@@ -52,3 +54,21 @@ def in_parallel(function: Callable[[Item], Output], items: Iterable[Item]) -> li
         if not helper.cancel():
             helper.result()
     return outputs
+
+
+_limiting = threading.Lock()
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """After each NumPy product, BLAS threads spin for a while on the cores that a fit needs."""
+    with contextlib.ExitStack() as stack:
+        if _limiting.acquire(blocking=False):  # the limit is the whole process's
+            stack.callback(_limiting.release)
+            stack.enter_context(_blas().limit(limits=1, user_api="blas"))
+        yield
+
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController()

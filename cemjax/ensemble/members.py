@@ -81,7 +81,7 @@ def _fit_member(
     state = loop.start(static, starter.clustered(spec.key, np.int32(0), one), spec.prior, 1)
     n_rows = None if static.hardware.vectorized else shared.n_rows
     state = loop.iterate(static, rows, spec.prior, TOL * one, state, n_rows, static.max_iter)
-    components = state.current.components
+    components = state.current.retired(spec.prior.active)
 
     def log_likelihood(x: Array) -> Array:
         return components.evaluate(

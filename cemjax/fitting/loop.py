@@ -27,6 +27,9 @@ WINDOW = 10
 PATIENCE = 20
 """Iterations without a better validation score before stopping."""
 
+EMPTY = 0.1
+"""A component that explains fewer rows than this has emptied."""
+
 MAX_REJECTIONS = 40
 STAGE_OVER = -2
 
@@ -47,8 +50,14 @@ class Iterate(NamedTuple):
     objective: Array
     log_likelihood: Array  # (1 or 3,), as in `Statistics`
     weight: Array  # of the training rows
-    counts: Array  # (M,)
+    counts: Array  # (2, M): the sums of h, and of g
     n_iter: Array
+
+    def retired(self, active: Array) -> Components:
+        """The components with the emptied ones retired, where that hardly moves the figures."""
+        h, g = self.counts
+        emptied = active & (h < EMPTY) & (g < EMPTY + 1e-3 * self.weight) & (self.n_iter > 0)
+        return self.components.retired(emptied, h)
 
 
 class State(NamedTuple):
@@ -127,7 +136,7 @@ def start(
         objective=np.full((), -np.inf, dtype),
         log_likelihood=np.full(3 if n_scores > 1 else 1, -np.inf, dtype),
         weight=np.zeros((), dtype),
-        counts=np.zeros(static.architecture.n_components, dtype),
+        counts=np.zeros((2, static.architecture.n_components), dtype),
         n_iter=np.int32(-1),
     )
     return State(
@@ -174,13 +183,14 @@ def update(
         # A leaf that all components share goes with the first, which is never padding.
         return jnp.where(prior.active[: len(new)].reshape((-1,) + (1,) * (new.ndim - 1)), new, old)
 
+    counts = statistics.experts.counts
     completed = accepted & method.completes(state.memory)
     reached = Iterate(
         state.trial,
         objective,
         statistics.log_likelihood / statistics.weight,
         weight,
-        statistics.experts.counts,
+        jnp.stack([counts, counts - statistics.gates[0]]),
         last.n_iter + completed.astype(jnp.int32),
     )
     if (best := state.best) is not None:
@@ -202,7 +212,7 @@ def update(
         n_rejections=jnp.where(accepted, 0, state.n_rejections + 1),
     )
     # A rare component's share can be far out, and hardly show in the objective.
-    imbalance = abs(gradient.gates.coefficients[:, 0]) / (statistics.experts.counts + 1)
+    imbalance = abs(gradient.gates.coefficients[:, 0]) / (counts + 1)
     is_balanced = method.models_inputs | (imbalance.max() < 1e3 * tol)
     tol = jnp.where(is_balanced, tol, tol / 100)
     return state._replace(status=_status(static, state, completed, tol))

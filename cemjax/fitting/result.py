@@ -10,7 +10,7 @@ from jax import Array
 from cemjax._backend import xp
 from cemjax._backend.linalg import about_mean
 from cemjax._backend.trees import in_float64, is_traced
-from cemjax.fitting.loop import Problem, State
+from cemjax.fitting.loop import EMPTY, Problem, State
 from cemjax.fitting.options import StaticOptions
 from cemjax.fitting.status import Status
 from cemjax.fitting.summary import Summary, summarize_fit
@@ -18,9 +18,6 @@ from cemjax.model.columns import Flat, Names
 from cemjax.model.gates import Gates
 from cemjax.model.model import Model
 from cemjax.model.parameters import Joint, join
-
-EMPTY = 0.1
-"""A component that explains fewer rows than this has emptied."""
 
 
 class History(NamedTuple):
@@ -117,7 +114,8 @@ class FitResult:
 def finish(static: StaticOptions, problem: Problem, state: State, closed: Array) -> FitResult:
     """The best model of a stopped fit, and its figures in the user's units."""
     best, units, active = state.chosen, problem.preprocessing, problem.prior.active
-    n_rows, (experts, held) = best.weight, best.components
+    n_rows, counts = best.weight, best.counts[0]
+    experts, held = best.components if static.method.models_inputs else best.retired(active)
     gates = held
     if static.method.models_inputs:
         gates = static.architecture.gates.from_quadratic(held.quadratic)
@@ -134,7 +132,7 @@ def finish(static: StaticOptions, problem: Problem, state: State, closed: Array)
     history = state.history[xp.minimum(np.arange(static.max_iter + 1, dtype=np.int32), n_iter)]
     scores = best.log_likelihood + jacobian
 
-    emptied = (state.status == Status.CONVERGED) & (active & (best.counts < EMPTY)).any()
+    emptied = (state.status == Status.CONVERGED) & (active & (counts < EMPTY)).any()
     status = xp.where(emptied, np.int32(Status.EMPTY_COMPONENT), state.status)
     deviance = -2 * n_rows * scores[0]
     return FitResult(
@@ -149,7 +147,7 @@ def finish(static: StaticOptions, problem: Problem, state: State, closed: Array)
         n_passes=state.n_passes,
         status=status,
         converged=status <= Status.STOPPED_EARLY,
-        shares=best.counts / best.counts.sum(),
+        shares=counts / counts.sum(),
         n_rows=n_rows,
         bic=deviance + model.n_parameters * xp.log(n_rows),
         aic=deviance + 2 * model.n_parameters,

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from cemjax._backend.hardware import bucket
 from cemjax._backend.programs import program
 from cemjax._backend.progress import progress_bar
+from cemjax._backend.threads import one_blas_thread
 from cemjax._backend.trees import is_traced, under_trace
 from cemjax.data.checks import Data, read, read_validation, require_rows
 from cemjax.data.packing import choose_origin, pack
@@ -162,7 +163,8 @@ def _with_source(
         )
     is_staged = under_trace(traced)
     if not is_staged and _suits_threads(static, n_rows):
-        return function(static, traced, HostChunks(static, pieces, traced.origin), *host_only)
+        with one_blas_thread():
+            return function(static, traced, HostChunks(static, pieces, traced.origin), *host_only)
 
     rows = pack(pieces, traced.origin, n_devices * bucket(per_device), len(pieces))
     source = DeviceRows(rows, None if static.mesh else np.int32(n_rows), (pieces[0], traced.origin))

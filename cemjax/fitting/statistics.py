@@ -33,10 +33,11 @@ def block_statistics(
             are zero.
         exact: whether the experts' must be whole.
     """
+    expert_sums, gate_sums = components.sums(terms)
 
     @jax.jit  # traced once, for its shapes and for its values
     def take() -> tuple[Array, Array]:
-        return components.moments(terms, exact)
+        return components.moments(terms, gate_sums, exact)
 
     taken: Any = ()
     if not isinstance(moments, bool):
@@ -48,7 +49,7 @@ def block_statistics(
         background = LOG_BACKGROUND_WEIGHT - jnp.log(np.pi * (1 + jnp.square(terms.y))).sum(0)
         bounded = matmul(weights[1:], jnp.logaddexp(terms.log_likelihood, background))
         log_likelihood, weights = jnp.append(log_likelihood, bounded), weights[np.array([0, 1, 1])]
-    return Statistics(weights.sum(-1), log_likelihood, *components.sums(terms), *taken)
+    return Statistics(weights.sum(-1), log_likelihood, expert_sums, gate_sums, *taken)
 
 
 def sum_blocks(function: Callable[[Rows], T], rows: Rows, size: int, n_rows: Any = None) -> T:

@@ -21,8 +21,9 @@ LEAST_CURVATURE = 0.2
 N_PLAIN_STEPS = 4
 """The first steps move rows between components, and say little about the curvature ahead."""
 
-REFRESH_PERIOD = 16
-"""Steps between new curvatures."""
+STALE_GAIN, STALE_AGE = 0.005, 16
+"""Curvatures are renewed after a gain of so many nats a row, or else after so many steps. They
+follow the responsibilities, which cannot move far while the objective does not."""
 
 
 class Pairs(NamedTuple):
@@ -41,6 +42,8 @@ class Pairs(NamedTuple):
 class Memory(NamedTuple):
     pairs: Pairs
     curvatures: tuple[Any, Any]  # of the experts and of the gates
+    renewed_at: Array  # the objective where they were taken
+    is_stale: Array
 
 
 def _remember(pairs: Pairs, point: Array, gradient: Array) -> tuple[Pairs, Array, Array]:
@@ -51,8 +54,9 @@ def _remember(pairs: Pairs, point: Array, gradient: Array) -> tuple[Pairs, Array
     curvature, hoped = matmul(step, fall), matmul(step, expected)
     lack = LEAST_CURVATURE * hoped - curvature
     fall += jnp.where(lack > 0, lack / (hoped - curvature), 0) * (expected - fall)
-    usable = (hoped > 1e-10) & (pairs.age >= N_PLAIN_STEPS)
-    curvature = jnp.where(usable, curvature + jnp.maximum(lack, 0), 0)
+    # Where that takes nearly all of the fall, rounding is what remains.
+    usable = (hoped > 1e-10 + 1e-3 * lack) & (pairs.age >= N_PLAIN_STEPS)
+    curvature = jnp.where(usable, jnp.maximum(curvature, LEAST_CURVATURE * hoped), 0)
     slot = lax.rem(pairs.age, np.int32(N_PAIRS))
     steps = put(pairs.steps, slot, jnp.where(usable, step, 0))
     falls = put(pairs.falls, slot, jnp.where(usable, fall, 0))
@@ -78,19 +82,21 @@ class Accelerated(Method):
         square = xp.zeros_like(point, shape=(N_PAIRS, N_PAIRS))
         pairs = Pairs(point, ring[0], square[0, 0], ring, ring, square[0], square, np.int32(0))
         experts, gates = components
-        return components, Memory(pairs, (experts.blank_curvature(), gates.blank_curvature()))
+        curvatures = experts.blank_curvature(), gates.blank_curvature()
+        return components, Memory(pairs, curvatures, pairs.fraction, np.True_)
 
     def needs_moments(self, memory: Memory) -> Array:
-        age = memory.pairs.age
-        return (age < N_PLAIN_STEPS) | (lax.rem(age, np.int32(REFRESH_PERIOD)) == 0)
+        return memory.is_stale
 
     def advance(self, memory: Memory, evaluation: Evaluation) -> tuple[Components, Memory]:
-        trial, statistics, gradient, _, prior, _ = evaluation
+        trial, statistics, gradient, objective, prior, _ = evaluation
         experts, gates = trial
         curvatures = lax.cond(
-            self.needs_moments(memory),
+            memory.is_stale,
             lambda: (
-                experts.curvature(statistics.expert_moments, prior.experts, self.exact),
+                experts.curvature(
+                    statistics.expert_moments, prior.experts, self.exact, statistics.experts
+                ),
                 gates.curvature(statistics.gates, statistics.gate_moments, prior.gates),
             ),
             lambda: memory.curvatures,
@@ -123,7 +129,12 @@ class Accelerated(Method):
         inner *= jnp.where(curvature > 0, jnp.minimum(curvature / matmul(fall, unit), 100), 1)
         beta = matmul(pairs.curvatures * alpha - matmul(pairs.falls, inner), pairs.inverse)
         direction = free(unravel(inner + matmul(beta, pairs.steps)))
-        return add(trial, direction), Memory(pairs, curvatures)
+
+        renewed_at = jnp.where(memory.is_stale, objective, memory.renewed_at)
+        promised = matmul(ravel_pytree(direction)[0], slope) / (2 * statistics.weight[0])
+        is_stale = (pairs.age < N_PLAIN_STEPS) | (lax.rem(pairs.age, np.int32(STALE_AGE)) == 0)
+        is_stale |= objective + promised - renewed_at > STALE_GAIN
+        return add(trial, direction), Memory(pairs, curvatures, renewed_at, is_stale)
 
     def retreat(
         self, memory: Memory, evaluation: Evaluation, current: Components, shortfall: Array

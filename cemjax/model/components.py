@@ -5,15 +5,21 @@ from typing import Any, NamedTuple, Self
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from cemjax._backend import xp
 from cemjax._backend.linalg import matmul
+from cemjax.model.curvature import Dense
 from cemjax.model.experts import ExpertPrior, Experts, ExpertSums
-from cemjax.model.gates import GatePrior, Gates
+from cemjax.model.gates import FullGates, GatePrior, Gates
 from cemjax.model.whitening import Inputs
 
 CLOSED = 1e3
 """What a closed gate loses of its logit."""
+
+RETIRED = 40.0
+"""How far the logit of an emptied component lies below that of the one that it copies."""
 
 
 class ResolvedPrior(NamedTuple):
@@ -34,6 +40,7 @@ class Terms(NamedTuple):
     x: Inputs
     y: Array  # (Dy, B)
     weights: Array  # (B,)
+    features: Array  # (K, B), of the gates
     logits: Array  # (M, B): log(alpha Nhat(x)), less any term that all share
     residuals: Array  # (Dy, M, B): e
     log_normalizer: Array  # (B,): -log r, less that term
@@ -74,7 +81,8 @@ class Components(NamedTuple):
 
     def evaluate(self, x: Inputs, y: Array, weights: Array, beta: Any = 1.0) -> Terms:
         """Eq. 7.15, with h tempered to the inverse temperature `beta`."""
-        logits, residuals = self.gates.logits(x.for_gates), self.experts.residuals(x.experts, y)
+        features, residuals = self.gates.features(x.for_gates), self.experts.residuals(x.experts, y)
+        logits = matmul(self.gates.coefficients, features)
         log_densities = self.experts.log_densities(residuals)
         chex.assert_shape([logits, log_densities], (len(self.gates.coefficients), len(weights)))
 
@@ -89,6 +97,7 @@ class Components(NamedTuple):
             x,
             y,
             weights,
+            features,
             logits,
             residuals,
             log_normalizer=top_logit + jnp.log(g_sum),
@@ -99,13 +108,18 @@ class Components(NamedTuple):
 
     def sums(self, terms: Terms) -> tuple[ExpertSums, Array]:
         x, y, residuals, g, h = terms.x, terms.y, terms.residuals, terms.g, terms.h
-        gates = self.gates.sums(x.for_gates, g, h)
+        gates = self.gates.sums(terms.features, g, h)
         chex.assert_shape(gates, self.gates.coefficients.shape[::-1])
         return self.experts.sums(x.experts, y, residuals, h), gates
 
-    def moments(self, terms: Terms, exact: bool) -> tuple[Array, Array]:
+    def moments(self, terms: Terms, gate_sums: Array, exact: bool) -> tuple[Array, Array]:
+        """The experts', under h, and the gates', under g."""
+        is_whole = isinstance(self.gates, FullGates) and self.experts.curvature_kind(exact) is Dense
+        if is_whole and terms.x.gates is None:  # then they differ by the gates' own sums
+            under_h = self.gates.moments(terms.features, terms.h)
+            return under_h, under_h - gate_sums
         experts = self.experts.moments(terms.x.experts, terms.h, exact)
-        return experts, self.gates.moments(terms.x.for_gates, terms.g)
+        return experts, self.gates.moments(terms.features, terms.g)
 
     def score(self, statistics: Statistics, prior: ResolvedPrior) -> tuple[Array, Self]:
         """The log prior, up to a constant, and the gradient of it plus the log-likelihood."""
@@ -122,6 +136,21 @@ class Components(NamedTuple):
 
     def floored(self, prior: ResolvedPrior) -> Self:
         return self._replace(experts=self.experts.floored(prior.experts))
+
+    def retired(self, emptied: Any, counts: Any) -> Self:
+        """With each (M,) `emptied` component a negligible copy of the one with the most rows.
+
+        No row holds its expert or its gate in place, so it could take over in a gap between rows.
+        """
+        source = xp.where(emptied, counts.argmax(), np.arange(len(counts)))
+        experts, gates = jax.tree.map(
+            lambda leaf: xp.take(leaf, source, 0) if len(leaf) == len(source) else leaf, self
+        )
+        is_constant = np.arange(gates.coefficients.shape[-1]) == 0
+        lowered = xp.where(
+            emptied[:, None] & is_constant[None], gates.coefficients - RETIRED, gates.coefficients
+        )
+        return type(self)(experts, gates.replace(lowered))
 
 
 def close_gates(far_counts: Array) -> Array:

@@ -34,3 +34,15 @@ def gaussian_prior(
     return jnp.where(stated < 0, chosen, -0.5 * stated * squares), jnp.where(
         stated < 0, best, stated
     )
+
+
+def precision_ahead(
+    precision: Array, squares: Array, count: Array, information: Array, stated: Array
+) -> Array:
+    """`precision`, or any lower one that the rows will choose, given S of their own estimate.
+
+    A start has S = 0, where the precision is highest. Steps damped by that would need several
+    passes to get away.
+    """
+    signal = jnp.maximum(squares - count / information, 0)
+    return jnp.where((stated < 0) & (precision * signal > count), count / signal, precision)

@@ -30,7 +30,7 @@ from cemjax._backend.linalg import (
 )
 from cemjax._backend.xp import Array
 from cemjax.model.curvature import Curvature, Dense, cheapest, weighted_sums
-from cemjax.model.evidence import gaussian_prior
+from cemjax.model.evidence import gaussian_prior, precision_ahead
 
 CovarianceKind = Literal["full", "diagonal", "tied"]
 
@@ -167,7 +167,7 @@ class Experts:
 
     def moments(self, x: Array, h: Array, exact: bool) -> Array:
         """What `curvature` needs: sum h xt xt', or unless `exact` perhaps a part of it."""
-        return self._curvature_kind(exact).moments(with_intercept(x), h)
+        return self.curvature_kind(exact).moments(with_intercept(x), h)
 
     # The prior and the step.
 
@@ -180,17 +180,23 @@ class Experts:
         each = of_slopes + of_intercepts + self._noise_prior(prior)[0]
         return jnp.where(prior.active[:, None], each, 0).sum()
 
-    def _slope_prior(self, prior: ExpertPrior) -> tuple[Array, Array]:
-        """The (M, Dy) log prior of the slopes, and their (M, Dy, Dx) precisions."""
+    def _slope_prior(
+        self, prior: ExpertPrior, sums: ExpertSums | None = None
+    ) -> tuple[Array, Array]:
+        """The (M, Dy) log prior of the slopes, and their (M, Dy, Dx) precisions.
+
+        With `sums`, the precisions are those that a step should expect: see `precision_ahead`.
+        """
         slopes, share = self.coefficients[..., 1:], 1 / prior.active.sum(dtype=prior.n_rows.dtype)
         spread, mean = about_mean(slopes, prior.active)
         weights = prior.spread_weights[None, None]
-        of_spread, strength = gaussian_prior(
-            (weights * jnp.square(spread)).sum(-1),
-            prior.count,
-            prior.information * jnp.exp(2 * self.log_diagonal),
-            prior.slope_spread,
-        )
+        information = prior.information * jnp.exp(2 * self.log_diagonal)
+        evidence = prior.count, information, prior.slope_spread
+        of_spread, strength = gaussian_prior((weights * jnp.square(spread)).sum(-1), *evidence)
+        if sums is not None:
+            pull = matmul(self.factor.mT, sums.residual_moments[1 : 1 + self.n_inputs].T)
+            own = spread + about_mean(pull, prior.active)[0] / (information[..., None] * weights)
+            strength = precision_ahead(strength, (weights * jnp.square(own)).sum(-1), *evidence)
         # The tails of Student's t leave a rare input free to have a large effect.
         near_zero = prior.mean_slope[None, :, None] / TAIL_DEGREES
         excess, weight = near_zero * jnp.square(mean), share * (TAIL_DEGREES + 1)
@@ -226,19 +232,22 @@ class Experts:
         """What each covariance is estimated from, given each expert's (M, Dy) and (M, Dy, Dy)."""
         return count, scatter
 
-    def _curvature_kind(self, exact: bool) -> type[Curvature]:
+    def curvature_kind(self, exact: bool) -> type[Curvature]:
         return Dense if exact else cheapest(self.n_inputs + 1)
 
     def blank_curvature(self) -> Curvature:
-        return self._curvature_kind(exact=False).blank(self.coefficients, self.n_inputs + 1)
+        return self.curvature_kind(exact=False).blank(self.coefficients, self.n_inputs + 1)
 
-    def curvature(self, moments: Array, prior: ExpertPrior, exact: bool) -> Curvature:
+    def curvature(
+        self, moments: Array, prior: ExpertPrior, exact: bool, sums: ExpertSums | None = None
+    ) -> Curvature:
         """For the coefficients. With several outputs, the trace of Omega bounds the ridge."""
         variances = jnp.square(invert_lower(self.factor)).sum(-1, keepdims=True)
         near_zero = prior.intercept[None, :, None]
         intercepts = near_zero / (1 + near_zero * jnp.square(self.coefficients[..., :1]))
-        ridge = (variances * jnp.concatenate([intercepts, self._slope_prior(prior)[1]], -1)).sum(1)
-        return self._curvature_kind(exact).factorize(moments, ridge)
+        _, slopes = self._slope_prior(prior, sums)
+        ridge = (variances * jnp.concatenate([intercepts, slopes], -1)).sum(1)
+        return self.curvature_kind(exact).factorize(moments, ridge)
 
     def maximize(
         self, gradient: Self, sums: ExpertSums, moments: Array, prior: ExpertPrior

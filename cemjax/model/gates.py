@@ -134,13 +134,13 @@ class Gates:
         """(1, B): what `logits` leaves out."""
         return -0.5 * self.shares_sigma * jnp.square(x).sum(0, keepdims=True)
 
-    def sums(self, x: Array, g: Array, h: Array) -> Array:
+    def sums(self, features: Array, g: Array, h: Array) -> Array:
         """(K, M) sums of (h - g) features: the gradient of the log-likelihood, and of Q."""
-        return weighted_sums(self.features(x), h - g)
+        return weighted_sums(features, h - g)
 
-    def moments(self, x: Array, g: Array) -> Array:
+    def moments(self, features: Array, g: Array) -> Array:
         """What `curvature` needs. Minus the Hessian of Q is sum g features features'."""
-        return cheapest(self.coefficients.shape[-1]).moments(self.features(x), g)
+        return cheapest(len(features)).moments(features, g)
 
     # The prior and the step.
 
@@ -228,8 +228,8 @@ class FullGates(Gates, kind="full"):
     def terms(n_inputs: int) -> tuple[np.ndarray, ...]:
         return upper_triangle(n_inputs + 1)
 
-    def moments(self, x: Array, g: Array) -> Array:
-        return Dense.moments(with_intercept(x), g)
+    def moments(self, features: Array, g: Array) -> Array:
+        return weighted_sums(features, g)
 
     def blank_curvature(self) -> "GaussianCurvature":
         blank = Dense.blank(self.coefficients, self.n_inputs + 1)
@@ -237,7 +237,7 @@ class FullGates(Gates, kind="full"):
 
     def curvature(self, sums: Array, moments: Array, prior: GatePrior) -> "GaussianCurvature":
         i, j = self.terms(self.n_inputs)
-        count = moments[:1].T + 1
+        count = abs(moments[:1].T) + 1
         # The quadratic terms' curvature is twice the square of the moments, over their count. The
         # added 1 keeps a step short where a gate's rows are far from Gaussian, even with no prior.
         strength = self._prior(prior)[1][2] + 1

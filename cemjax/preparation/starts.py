@@ -8,6 +8,7 @@ import numpy as np
 
 from cemjax._backend import xp
 from cemjax._backend.keys import Key, uniform
+from cemjax._backend.linalg import matmul
 from cemjax._backend.xp import Array
 from cemjax.data.rows import Rows
 from cemjax.model.architecture import Architecture
@@ -58,11 +59,17 @@ def at_random_rows(
 
 
 def from_far_rows(architecture: Architecture, far: Rows, line: LinearFit) -> Components:
-    """One component for the `far` rows: a level expert that covers them all, under a level gate."""
-    count = xp.maximum(far.sum(), 1e-30)
-    mean = far.sum(far.y) / count
-    spread = far.sum(xp.square(far.y - mean[:, None])) / count + line.variance
-    coefficients = xp.pad(mean[:, None], ((0, 0), (0, len(far.x.experts))))[None]
+    """One component that covers all the `far` rows, under a level gate.
+
+    Its expert has the slopes of `line` if they carry that far, and is otherwise level.
+    """
+    count, along = xp.maximum(far.sum(), 1e-30), matmul(line.coefficients[:, 1:], far.x.experts)
+    carries = (far.sum(abs(far.y - along)) < far.sum(abs(far.y)) / 2)[:, None]
+    residuals = far.y - xp.where(carries, along, 0)
+    mean = far.sum(residuals) / count
+    spread = far.sum(xp.square(residuals - mean[:, None])) / count + line.variance
+    slopes = xp.where(carries, line.coefficients[:, 1:], 0)
+    coefficients = xp.concatenate([mean[:, None], slopes], -1)[None]
     experts = architecture.experts.from_factor(coefficients, xp.diag(1 / xp.sqrt(spread))[None])
     gate = xp.zeros_like(mean, shape=(1, 1 + architecture.n_gate_inputs))
     return Components(experts, architecture.gates.from_linear(gate))
