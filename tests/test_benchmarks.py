@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from benchmarks import contenders, datasets, peers, render, runner
+from benchmarks import contenders, datasets, forests, peers, render, runner, survival
 from benchmarks.__main__ import parse
 from benchmarks.records import Record, Row, judged, ratio
 from benchmarks.settings import PUBLISHED, ROOT, Settings, Skipped
-from benchmarks.suites import SUITES
+from benchmarks.suites import SUITES, raw_tables
 from benchmarks.timing import interleave
 
 ENVIRONMENT = {
@@ -121,3 +121,31 @@ def test_contenders_give_densities_in_the_units_of_y(fit):
     x, noise = np.random.default_rng(0).normal(size=(2, 300, 1))
     y = 500 * x + 100 * noise
     assert fit(x, y)(x, y).mean() == pytest.approx(norm(0, 100).logpdf(100 * noise).mean(), abs=0.1)
+
+
+def test_the_pinball_grid_gives_a_gaussians_crps():
+    y = np.array([-3.0, 0.0, 0.5])
+    exact = y * (2 * norm.cdf(y) - 1) + 2 * norm.pdf(y) - np.pi**-0.5
+    quantiles = norm.ppf(forests.LEVELS)[:, None]
+    assert forests.crps(quantiles, y) == pytest.approx(exact.mean(), rel=1e-3)
+
+
+def test_a_nan_interval_misses_and_a_mass_on_a_bound_is_possible():
+    atoms = np.array([-1, 0, 0, 100, 101], np.float32)
+    p = types.SimpleNamespace(
+        interval=lambda level: (np.array([0, np.nan]), np.array([100, 100])),
+        cdf=lambda y: np.mean(atoms[:, None] <= y.astype(np.float32), 0),
+        quantile=lambda levels: np.zeros((len(levels), 2)),
+    )
+    scores = raw_tables.scores(p, np.array([0.0, 1.0]), (0, 100))
+    assert (scores["coverage"], scores["impossible"]) == pytest.approx((50, 40))
+
+
+def test_the_survival_baselines_see_through_censoring():
+    x, noise, follow_up = np.random.default_rng(0).normal(size=(3, 4000))
+    times, limit = np.exp(5 + x + 0.5 * noise), np.exp(5 + follow_up)
+    rows = np.minimum(times, limit), times > limit
+    assert survival.kaplan_meier(*rows, np.exp(5)) == pytest.approx(0.5, abs=0.03)
+    log_likelihood = survival.log_normal(x[:, None], *rows)
+    at_median = log_likelihood(np.ones((2, 1)), np.exp([6, 6]), np.array([True, False]))
+    assert at_median == pytest.approx([np.log(0.5), norm(0, 0.5).logpdf(0) - 6], abs=0.06)

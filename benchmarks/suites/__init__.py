@@ -13,6 +13,7 @@ SUITES = (
     "accuracy",
     "ensemble_speed",
     "tables",
+    "raw_tables",
     "soak",
     "abalone",
     "gpu",
