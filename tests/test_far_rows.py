@@ -49,7 +49,8 @@ def test_the_figures_of_a_fit_cover_all_rows_under_jit_too():
         assert result.log_likelihood == pytest.approx(
             np.average(p.log_prob(y), weights=weights), abs=1e-4
         )
-        assert p.mean().mean() == pytest.approx(np.average(y, weights=weights), rel=0.05)
+        found, expected = np.average([p.mean(), y], 1, weights)
+        assert found == pytest.approx(expected, rel=0.05)
 
 
 def test_folds_resamples_and_validation_rows_keep_them_too():

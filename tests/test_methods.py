@@ -49,7 +49,9 @@ def test_the_thesis_steps_need_no_backtracking():
 
 
 def test_acceleration_needs_far_fewer_passes():
-    plain, accelerated = (cemjax.fit(0, X, PAIR, 4, method=m) for m in ("cem", "accelerated"))
+    plain, accelerated = (
+        cemjax.fit(0, X, PAIR, 4, method=m, n_init=1) for m in ("cem", "accelerated")
+    )
     reached = np.asarray(accelerated.history.objective) >= plain.objective - 0.01
     assert reached.any()
     assert accelerated.history.n_passes[reached.argmax()] * 3 < plain.n_passes

@@ -197,6 +197,8 @@ class Experts:
             pull = matmul(self.factor.mT, sums.residual_moments[1 : 1 + self.n_inputs].T)
             own = spread + about_mean(pull, prior.active)[0] / (information[..., None] * weights)
             strength = precision_ahead(strength, (weights * jnp.square(own)).sum(-1), *evidence)
+        # One expert's slopes also move the mean, to which the others are tied.
+        strength += share * about_mean(strength, prior.active)[1]
         # The tails of Student's t leave a rare input free to have a large effect.
         near_zero = prior.mean_slope[None, :, None] / TAIL_DEGREES
         excess, weight = near_zero * jnp.square(mean), share * (TAIL_DEGREES + 1)
