@@ -1,5 +1,7 @@
 """Conditional density estimation in JAX by Conditional Expectation Maximization."""
 
+from cemjax._backend.warnings import ConvergenceWarning, StrayRowWarning, UnseenValueWarning
+from cemjax.data.intervals import Interval
 from cemjax.ensemble.building import EnsembleResult, fit_ensemble
 from cemjax.ensemble.model import Ensemble
 from cemjax.equations import bound, expert_step, gate_step, responsibilities
@@ -7,10 +9,11 @@ from cemjax.fitting.many import fit_many
 from cemjax.fitting.result import FitResult, History
 from cemjax.fitting.selection import CrossValidation, bootstrap, cross_validate
 from cemjax.fitting.single import fit, initialize
-from cemjax.fitting.status import ConvergenceWarning, Status, StrayRowWarning
+from cemjax.fitting.status import Status
 from cemjax.fitting.stream import fit_stream
 from cemjax.model.model import Model
 from cemjax.model.parameters import Joint, Parameters
+from cemjax.model.support import Support
 from cemjax.prediction.mixture import Mixture, log_prob, predict
 from cemjax.preparation.priors import Prior
 from cemjax.storage import load, save
@@ -22,6 +25,7 @@ __all__ = [
     "EnsembleResult",
     "FitResult",
     "History",
+    "Interval",
     "Joint",
     "Mixture",
     "Model",
@@ -29,6 +33,8 @@ __all__ = [
     "Prior",
     "Status",
     "StrayRowWarning",
+    "Support",
+    "UnseenValueWarning",
     "bootstrap",
     "bound",
     "cross_validate",

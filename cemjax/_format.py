@@ -17,6 +17,9 @@ from cemjax.model.components import Components
 from cemjax.model.experts import COVARIANCES
 from cemjax.model.gates import GATES
 from cemjax.model.model import Model, check_shapes
+from cemjax.model.noise import LADDER
+from cemjax.model.schema import Levels, Numbers, Schema
+from cemjax.model.support import Link, Side, Support
 from cemjax.model.whitening import Scaling, Whitening, reach_of, split_shift
 
 FORMAT, VERSION = "cemjax", 2
@@ -32,8 +35,10 @@ _COMPONENTS = {
     "experts.coefficients": "myt",
     "experts.sharpness": "oy",
     "experts.coupling": "oyy",
+    "experts.tails": "mr",
     "gates.coefficients": "mf",
 }
+_LINK = {f"link.{side}.{part}": "y" for side in ("lower", "upper") for part in Side._fields}
 _ENSEMBLE = {
     **{f"members.components.{name}": "k" + axes for name, axes in _COMPONENTS.items()},
     "members.projection": "kxe",
@@ -45,7 +50,10 @@ _ENSEMBLE = {
     "warp.knots": "xn",
     "warp.slopes": "xs",
 }
-_ARRAYS = {"Model": _COMPONENTS | {"closed": "mz"} | _WHITENING, "Ensemble": _ENSEMBLE | _WHITENING}
+_ARRAYS = {
+    "Model": _COMPONENTS | {"closed": "mz", "aliases": "fa"} | _WHITENING | _LINK,
+    "Ensemble": _ENSEMBLE | _WHITENING | _LINK,
+}
 
 _ATTRIBUTES = {
     "rotation": "decorrelation",
@@ -66,9 +74,12 @@ def describe(model: Model | Ensemble) -> tuple[str, Arrays]:
         "kind": type(model).__name__,
         "gate": model.architecture.gates.kind,
         "covariance": model.architecture.experts.kind,
+        "tails": "heavy" if model.architecture.heavy_tails else "gaussian",
         "inputs": model.architecture.columns._asdict(),
         "flat": model.flat._asdict(),
         "names": model.names._asdict(),
+        "schema": model.schema and [coding._asdict() for coding in model.schema.codings],
+        "link": model.link and _describe_link(model.link, model.n_outputs),
     }
     text, arrays = json.dumps(header), _arrays_of(model)
     _checked(json.loads(text), arrays)
@@ -76,10 +87,35 @@ def describe(model: Model | Ensemble) -> tuple[str, Arrays]:
     return text, arrays
 
 
+def _describe_link(link: Link, n_outputs: int) -> dict[str, Any]:
+    """JSON has no infinity, so a bound that is absent is null."""
+    arrays = zip(("low", "high", "step"), link.support.arrays(n_outputs))
+    listed = {name: [v if np.isfinite(v) else None for v in a.tolist()] for name, a in arrays}
+    return listed | {"censors": link.censors, "inferred": link.inferred}
+
+
+def _schema_of(header: dict[str, Any]) -> Schema | None:
+    def coding(entry: dict[str, Any]) -> Numbers | Levels:
+        if "levels" not in entry:
+            if not (np.isfinite(entry["typical"]) and isinstance(entry["has_gaps"], bool)):
+                raise ValueError("a column of numbers needs a finite typical value")
+            return Numbers(**entry)
+        levels = entry["levels"]
+        is_text = isinstance(levels, list) and all(isinstance(v, str | None) for v in levels)
+        if not (is_text and 0 < len(set(levels)) == len(levels)):
+            raise ValueError("a column's levels must be distinct strings")
+        return Levels(tuple(levels))
+
+    if header["schema"] is None:
+        return None
+    return Schema(_tuples(header["names"])["x"], tuple(map(coding, header["schema"])))
+
+
 def _arrays_of(model: Model | Ensemble) -> dict[str, Any]:
     arrays = {
         name: attrgetter(".".join(_ATTRIBUTES.get(word, word) for word in name.split(".")))(model)
         for name in _ARRAYS[type(model).__name__]
+        if model.link or name not in _LINK
     }
     return {name: np.asarray(array) for name, array in arrays.items() if array is not None}
 
@@ -93,10 +129,15 @@ def _migrated(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], A
         )
         gate = {1: "constant", 1 + n_inputs: "linear"}.get(n_terms, "full")
         header = header | {"gate": gate, "covariance": "full", "inputs": {}}
+        header |= {"tails": "gaussian", "schema": None, "link": None}
         owner, experts = ("", "experts.")
         if header["kind"] == "Ensemble":
             owner, experts = "members.", "members.components.experts."
         arrays[owner + "closed"] = np.zeros_like(arrays[experts + "coefficients"][..., 0, 1:])
+        if header["kind"] == "Model":
+            arrays["aliases"] = np.zeros_like(arrays["gates.coefficients"][..., 0, :, None]).repeat(
+                3, -1
+            )
         # The variance of an emptied expert could run away, and overflow every query.
         sharpness = arrays[experts + "sharpness"]
         ran_away = sharpness < -np.log(reach_of(np.dtype(np.float32)))
@@ -108,8 +149,17 @@ def _migrated(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], A
 def _checked(header: dict[str, Any], arrays: Arrays) -> tuple[Architecture, Arrays]:
     """What the file describes, and its arrays in the order of `_ARRAYS`, if the two agree."""
     columns = InputColumns(**_tuples(header["inputs"]))
-    kinds = GATES[header["gate"]], COVARIANCES[header["covariance"]], columns
-    axes = dict(_ARRAYS[header["kind"]])
+    kinds = (
+        GATES[header["gate"]],
+        COVARIANCES[header["covariance"]],
+        columns,
+        header["tails"] == "heavy",
+    )
+    axes = {
+        name: letters
+        for name, letters in _ARRAYS[header["kind"]].items()
+        if (header["link"] or name not in _LINK) and (kinds[-1] or not name.endswith(".tails"))
+    }
     if Architecture(0, 0, 0, *kinds).shares_inputs:
         del axes["whitening.gate_map"]
     arrays = {name: arrays[name] for name in axes}
@@ -133,6 +183,8 @@ def _checked(header: dict[str, Any], arrays: Arrays) -> tuple[Architecture, Arra
         "t": len(for_experts) + 1,
         "f": architecture.n_gate_terms,
         "o": 1 if header["covariance"] == "tied" else sizes["m"],
+        "a": 3,
+        "r": len(LADDER),
         "e": 2 * sizes["x"] + 1,
         "w": sizes.get("k", 0) + 1,
         "n": sizes.get("s", 0) + 1,
@@ -148,9 +200,17 @@ def _check_columns(header: dict[str, Any], sizes: dict[str, int]) -> None:
     def lists(value: Any, kind: type) -> bool:
         return isinstance(value, list) and all(type(each) is kind for each in value)
 
+    widths = dict(sizes)
+    if schema := _schema_of(header):
+        widths["x"] = len(schema.codings)
+        if (len(schema.sources), [*schema.indicators]) != (
+            sizes["x"],
+            header["inputs"]["indicators"],
+        ):
+            raise ValueError("schema must describe each of the inputs")
     for side in "xy":
-        flat, names, width = header["flat"][side], header["names"][side], sizes[side]
-        if not isinstance(flat, bool) or (flat and width > 1):
+        flat, names, width = header["flat"][side], header["names"][side], widths[side]
+        if not isinstance(flat, bool) or (flat and sizes[side] > 1):
             raise ValueError(f"flat.{side} must be a boolean, and false for several columns")
         if names is not None and not (lists(names, str) and len(names) == width):
             raise ValueError(f"names.{side} must list a string for each of {width} columns")
@@ -185,9 +245,8 @@ def assemble(header: dict[str, Any], arrays: Arrays) -> Model | Ensemble:
         return [array for name, array in arrays.items() if name.startswith(prefix)]
 
     def components(prefix: str) -> Components:
-        gates = architecture.gates(
-            arrays[prefix + "gates.coefficients"], architecture.n_gate_inputs
-        )
+        widths = architecture.n_gate_inputs, architecture.n_gate_indicators
+        gates = architecture.gates(arrays[prefix + "gates.coefficients"], *widths)
         return Components(architecture.experts(*under(prefix + "experts.")), gates)
 
     x, y = (Scaling(*under(f"whitening.{side}.")) for side in "xy")
@@ -195,7 +254,9 @@ def assemble(header: dict[str, Any], arrays: Arrays) -> Model | Ensemble:
     whitening = Whitening(x, y, *maps)
     model: Model | Ensemble
     if header["kind"] == "Model":
-        model = Model(*components(""), whitening, arrays["closed"], architecture.columns)
+        model = Model(
+            *components(""), whitening, arrays["closed"], arrays["aliases"], architecture.columns
+        )
     else:
         members = Member(
             components("members.components."),
@@ -204,12 +265,22 @@ def assemble(header: dict[str, Any], arrays: Arrays) -> Model | Ensemble:
         )
         shrinkage, warp = Shrinkage(*under("pull.")), Warp(*under("warp."))
         weights, background = arrays["log_weights"], arrays["background"]
-        model = Ensemble(members, weights, shrinkage, background, whitening, warp)
+        model = Ensemble(
+            members, weights, shrinkage, background, whitening, warp, architecture.columns
+        )
+    if stated := header["link"]:
+        support = Support(stated["low"], stated["high"], stated["step"])
+        support.arrays(architecture.n_outputs)  # for its check
+        lower, upper = (Side(*under(f"link.{side}.")) for side in ("lower", "upper"))
+        link = Link(lower, upper, support, bool(stated["censors"]), bool(stated["inferred"]))
+        model = dataclasses.replace(model, link=link)
     with np.errstate(all="ignore"):
         model = _placed(model)
     _require_usable(_arrays_of(model))  # after the cast, which may overflow
     names = Names(**_tuples(header["names"]))
-    return dataclasses.replace(model, flat=Flat(**header["flat"]), names=names)
+    return dataclasses.replace(
+        model, flat=Flat(**header["flat"]), names=names, schema=_schema_of(header)
+    )
 
 
 def _placed(model: Any) -> Any:

@@ -41,13 +41,14 @@ from cemjax._backend.programs import program
 from cemjax.data.checks import read, require_alike, require_valid
 from cemjax.data.packing import pack
 from cemjax.data.rows import Rows
+from cemjax.data.targets import in_latent, require_independent
 from cemjax.fitting.options import read_prior
 from cemjax.fitting.statistics import block_statistics, sum_blocks
 from cemjax.methods.base import Evaluation
 from cemjax.methods.cem import GateStep
 from cemjax.model.components import Components, Terms
 from cemjax.model.model import Model
-from cemjax.prediction.mixture import predict
+from cemjax.prediction.mixture import by_component, predict
 from cemjax.preparation.priors import Prior, prior_on_rows
 
 MAX_HALVINGS = 40
@@ -55,11 +56,13 @@ MAX_HALVINGS = 40
 
 def _log_factors(model: Model, rows: Rows) -> tuple[Array, Array]:
     """(M, B) values of log(alpha Nhat(x; mu, Sigma)) and of log N(y; nu + Gamma x, Omega)."""
-    whitening, x, y = model.whitening, *_whitened(model, rows)
+    whitening, white = model.whitening, _whitened(model, rows)
+    x, observed = white.x, white.observed
     # Gates that are fitted leave out any factor that they all share, since it cancels in Eq. 7.15.
     unread = matmul(whitening.unread_by_gates, whitening.x.standardize(rows.x))
     shared = model.gates.shared_term(x.for_gates) - jnp.square(unread).sum(0, keepdims=True) / 2
-    log_N = model.experts.log_densities(model.experts.residuals(x.experts, y))
+    log_N = model.experts.explain(x.experts, white.y, observed).log_density
+    log_N += observed.log_jacobian if observed else 0
     return model.gates.logits(x.for_gates) + shared, log_N + whitening.y.log_jacobian
 
 
@@ -92,7 +95,8 @@ def _bound(new: Model, old: Model, rows: Rows) -> Array:
 def responsibilities(model: Model, x: Any, y: Any = None) -> Array:
     """(N, M) values of h = p(m | x, y), or of g = p(m | x) without `y`."""
     mixture = predict(model, x)
-    return mixture.weights if y is None else mixture.posterior(y)
+    shares = mixture.weights if y is None else mixture.posterior(y)
+    return by_component(model, shares)
 
 
 def expert_step(
@@ -162,7 +166,7 @@ def _stepped(raise_part: Any, model: Model, old: Any, rows: Rows, asked: Prior) 
     components = model.components
 
     def terms_of(block: Rows) -> Terms:
-        terms = components.evaluate(*_whitened(model, block), block.counts)
+        terms = components.evaluate(_whitened(model, block))
         if old is None:
             return terms
         h, g, _ = _expectations(model, old, block)
@@ -172,7 +176,7 @@ def _stepped(raise_part: Any, model: Model, old: Any, rows: Rows, asked: Prior) 
         return _sum(lambda block: function(terms_of(block)), model, rows)
 
     statistics = sum_terms(lambda t: block_statistics(components, t, t.weights[None], True, True))
-    sample = Rows(*_whitened(model, rows), rows.weights).masked()
+    sample = _whitened(model, rows).masked()
     prior = prior_on_rows(model.architecture, asked, sample)
     _, gradient = components.score(statistics, prior)
     return raise_part(Evaluation(components, statistics, gradient, None, prior, None), sum_terms)
@@ -180,11 +184,13 @@ def _stepped(raise_part: Any, model: Model, old: Any, rows: Rows, asked: Prior) 
 
 def _read(model: Model, other: Model | None, x: Any, y: Any, weights: Any) -> Rows:
     """The rows, centred for `model`."""
-    data, other = read(x, y, weights), other or model
+    data, other = read(x, y, weights, model.schema), other or model
     require_alike("the data", data, model)
     require_alike("the data", data, other)
-    if other.n_components != model.n_components:
-        raise ValueError("The two models must have the same number of components.")
+    if (other.n_components, other.support) != (model.n_components, model.support):
+        raise ValueError("The two models must have the same number of components, and one support.")
+    data = in_latent(data, model.link, data.y_high is not None)
+    require_independent(data, model.architecture)
     if not data.stays_on_device:
         require_valid(data)
     origin = xp.concatenate([model.whitening.x.origin, model.whitening.y.origin])
@@ -196,8 +202,8 @@ def _sum(function: Callable[[Rows], Any], model: Model, rows: Rows) -> Any:
     return sum_blocks(function, rows, size)
 
 
-def _whitened(model: Model, rows: Rows) -> tuple[Any, Array]:
-    return model.whitening.inputs(rows.x), model.whitening.y.standardize(rows.y)
+def _whitened(model: Model, rows: Rows) -> Rows:
+    return rows.whitened(model.whitening)
 
 
 def _recentred(rows: Rows, source: Model, target: Model) -> Rows:

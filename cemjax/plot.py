@@ -1,7 +1,7 @@
 """Pictures of a model and of its fit. Each function takes and returns matplotlib Axes.
 
 The pictures along an input vary that column over its range in `x`, and hold every other column at
-its median. Columns are chosen by position or by name.
+its median or its commonest level. Columns are chosen by position or by name.
 """
 
 from collections.abc import Mapping
@@ -10,12 +10,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jax.typing import ArrayLike
 
-from cemjax.data.queries import read_centred, read_x
+from cemjax.data.intervals import Interval, named_ends
+from cemjax.data.queries import encode, read_y
 from cemjax.data.tables import require_paired
-from cemjax.model.columns import find_column, labels
+from cemjax.model.columns import find_column, labels, printable
 from cemjax.model.model import Predictor
-from cemjax.model.whitening import Scaling
-from cemjax.prediction.mixture import Mixture, predict
+from cemjax.model.schema import Levels, Numbers, Schema
+from cemjax.prediction.mixture import Mixture, by_component, predict
 
 try:
     from matplotlib import pyplot as plt
@@ -45,7 +46,7 @@ def density(
     ax: Axes | None = None,
 ) -> Axes:
     """Shade p(y | x) for one input and one output, under the data if `y` is given."""
-    require_paired({"x": x, "y": y})
+    require_paired({"x": x, **named_ends("y", y)})
     sweep = _sweep(model, x, input)
     p = sweep.mixture.marginal(output)
     ax = _axes_with_data(ax, model, sweep, y, output)
@@ -70,11 +71,11 @@ def gates(model: Predictor, x: ArrayLike, *, input: int | str = 0, ax: Axes | No
     """Draw each component's probability along one input."""
     sweep = _sweep(model, x, input)
     ax = ax or _new_axes()
-    weights = np.asarray(sweep.mixture.weights)[0]
+    weights = np.asarray(by_component(model, sweep.mixture.weights))[0]
     lines = {
         str(m): ax.plot(sweep.grid, weights[:, m], color=f"C{m}")[0] for m in _visible(weights)
     }
-    _label(ax, sweep.label, "p(component | x)")
+    _label_sweep(ax, sweep, "p(component | x)")
     _legend(ax, lines, "component")
     ax.set_ylim(-0.02, 1.02)
     return ax
@@ -93,16 +94,20 @@ def experts(
 
     The colours are those of `gates`.
     """
-    require_paired({"x": x, "y": y})
+    require_paired({"x": x, **named_ends("y", y)})
     sweep = _sweep(model, x, input)
     p = sweep.mixture.marginal(output)
     ax = _axes_with_data(ax, model, sweep, y, output)
-    weights, means = np.asarray(p.weights)[0], np.asarray(p.means)[0]
-    deviations = np.sqrt(np.asarray(p.covariances))
+    weights = np.asarray(by_component(model, p.weights))[0]
+    cores = np.s_[:: p.n_components // weights.shape[1]]  # of heavy-tailed experts
+    means, deviations = np.asarray(p.means)[0][:, cores], np.sqrt(np.asarray(p.covariances))[cores]
+    column = find_column("output", output, sweep.mixture.n_outputs, model.names.y)
+    at = model.link and model.link.select([column]).beside(sweep.grid)
     lines = {}
     for m in _visible(weights):
         line = np.where(_is_open(weights)[:, m], means[:, m], np.nan)
-        low, high = line - 2 * deviations[m], line + 2 * deviations[m]
+        band = (line + side * 2 * deviations[m] for side in (-1, 0, 1))
+        low, line, high = (at.clipped(at.smooth(each)) if at else each for each in band)
         ax.fill_between(sweep.grid, low, high, color=f"C{m}", alpha=0.2, linewidth=0)
         lines[str(m)] = ax.plot(sweep.grid, line, color=f"C{m}", linewidth=2)[0]
     _legend(ax, lines, "component")
@@ -146,7 +151,13 @@ def calibration(model: Predictor, x: ArrayLike, y: ArrayLike, *, ax: Axes | None
     Dvoretzky-Kiefer-Wolfowitz inequality.
     """
     p = predict(model, x)
-    ranks = np.sort(np.reshape(np.asarray(p.cdf(y)), (-1, p.n_outputs)), axis=0)
+    ranks = np.reshape(np.array(p.cdf(y)), (-1, p.n_outputs))
+    if model.link is not None and model.link.censors:  # a point mass spreads over its ranks
+        values = read_y("y", y, p.n_outputs, model.flat.y, None)[0]
+        for k in range(p.n_outputs):
+            from_y = np.ravel(np.exp(p.marginal(k).log_prob(Interval(values[..., k], np.inf))))
+            ranks[:, k] += np.random.default_rng(k).random(len(ranks)) * (1 - from_y - ranks[:, k])
+    ranks = np.sort(ranks, axis=0)
     if not len(ranks):
         raise ValueError("x has no rows to draw.")
     levels = np.linspace(0, 1, 201)
@@ -165,48 +176,65 @@ def calibration(model: Predictor, x: ArrayLike, y: ArrayLike, *, ax: Axes | None
 
 
 class _Sweep(NamedTuple):
-    """One input: its label, its data, G points over their range and the (1, G) mixtures there."""
+    """One input: its label, levels and data; G points over their range; (1, G) mixtures there."""
 
     label: str
+    levels: list[str] | None
     data: np.ndarray
     grid: np.ndarray
     mixture: Mixture
 
 
-def _sweep(model: Predictor, x: ArrayLike, input: int | str) -> _Sweep:
-    rows = _uncentre(read_x(model, x), model.whitening.x)
+def _sweep(model: Any, x: Any, input: int | str) -> _Sweep:
+    rows = np.asarray(encode(model, x), np.float64).reshape(-1, model.n_inputs)
     if not len(rows):
         raise ValueError("x has no rows to draw.")
-    column = find_column("input", input, rows.shape[1], model.names.x)
-    grid = np.linspace(*_with_margin(rows[:, column], 0.02), _RESOLUTION)
-    queries = np.tile(np.median(rows, axis=0), (1, len(grid), 1))
-    queries[..., column] = grid
-    mixture = predict(model, queries[..., 0] if model.flat.x else queries)
-    return _Sweep(labels("x", rows.shape[1], model.names.x)[column], rows[:, column], grid, mixture)
+    schema = model.schema or Schema(model.names.x, (Numbers(0, False),) * model.n_inputs)
+    column = find_column("input", input, len(schema.codings), schema.names)
+    label, coding = labels("x", len(schema.codings), schema.names)[column], schema.codings[column]
+    own, typical = list(schema.inputs_of([column])), np.median(rows, axis=0)
+    typical[list(schema.indicators)] = 0  # the commonest level, and no gap
+    queries, levels = np.tile(typical, (1, _RESOLUTION, 1)), None
+    if isinstance(coding, Levels):  # each level takes a stretch of the axis
+        levels = ["missing" if level is None else printable(level) for level in coding.levels]
+        grid = np.linspace(-0.499, len(levels) - 0.501, _RESOLUTION)
+        queries[..., own] = grid.round()[:, None] == 1 + np.arange(len(own))
+        data = (
+            rows[:, own] @ (1 + np.arange(len(own))) + np.arange(len(rows)) * 0.618 % 1 / 2 - 0.25
+        )
+    else:
+        grid = queries[..., own[0]] = np.linspace(*_with_margin(rows[:, own[0]], 0.02), _RESOLUTION)
+        data = np.where(rows[:, own[1:]].any(1), np.nan, rows[:, own[0]])
+    return _Sweep(
+        label, levels, data, grid, predict(model, queries[..., 0] if model.flat.x else queries)
+    )
 
 
 def _axes_with_data(
-    ax: Axes | None, model: Predictor, sweep: _Sweep, y: ArrayLike | None, output: int | str
+    ax: Axes | None, model: Predictor, sweep: _Sweep, y: Any, output: int | str
 ) -> Axes:
     width = sweep.mixture.n_outputs
-    column = find_column("output", output, width, model.names.y)
-    scaling, values = model.whitening.y, None
-    if y is not None:
-        centred = read_centred("y", y, scaling.origin, model.flat.y, model.names.y)
-        values = _uncentre(centred, scaling)[:, column]
+    column, values = find_column("output", output, width, model.names.y), None
+    if y is not None:  # of an `Interval`, only the exact values
+        low, high = read_y("y", y, width, model.flat.y, model.names.y)
+        values = np.where(high is None or low == high, low, np.nan).reshape(-1, width)[:, column]
     if values is not None and len(values) != len(sweep.data):
         raise ValueError(f"x has {len(sweep.data)} rows, but y has {len(values)}.")
     ax = ax or _new_axes()
     if values is not None:
         shown = np.linspace(0, len(values) - 1, min(len(values), _MOST_POINTS)).astype(int)
         ax.scatter(sweep.data[shown], values[shown], s=4, color="0.1", alpha=0.4, linewidths=0)
-    _label(ax, sweep.label, labels("y", width, model.names.y)[column])
+    _label_sweep(ax, sweep, labels("y", width, model.names.y)[column])
     return ax
 
 
-def _uncentre(centred: Any, scaling: Scaling) -> np.ndarray:
-    origin = np.asarray(scaling.origin, np.float64)
-    return np.asarray(centred).reshape(-1, len(origin)) + origin
+def _label_sweep(ax: Axes, sweep: _Sweep, y: str) -> None:
+    _label(ax, sweep.label, y)
+    if sweep.levels:
+        upright = sum(map(len, sweep.levels)) > 50
+        ax.set_xticks(
+            range(len(sweep.levels)), sweep.levels, parse_math=False, rotation=90 * upright
+        )
 
 
 def _with_margin(values: np.ndarray, margin: float = 0.08) -> tuple[float, float]:

@@ -8,7 +8,7 @@ import numpy as np
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
     from sklearn.pipeline import Pipeline
-    from sklearn.utils import check_random_state
+    from sklearn.utils import check_array, check_random_state
     from sklearn.utils.metadata_routing import MetadataRequest
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:
@@ -18,14 +18,17 @@ except ImportError as error:
 
 from cemjax.data.arrays import has_mask, to_floats
 from cemjax.data.checks import distinct_rows, read_on_host
+from cemjax.data.encoding import encode, schema_for
+from cemjax.data.intervals import Interval, named_ends
 from cemjax.data.tables import as_table, require_paired
+from cemjax.data.targets import with_support
 from cemjax.ensemble.building import fit_ensemble
 from cemjax.ensemble.fitter import N_PASSES
 from cemjax.fitting.options import MAX_ITER, TOL, Options
 from cemjax.fitting.single import fit_data
-from cemjax.model.columns import Names
-from cemjax.model.experts import CovarianceKind
+from cemjax.model.experts import CovarianceKind, TailKind
 from cemjax.model.gates import GateKind
+from cemjax.model.support import Support
 from cemjax.prediction.mixture import Mixture, predict
 from cemjax.preparation.priors import Prior
 
@@ -40,8 +43,9 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     Args:
         n_components: a count for one `cemjax.fit`, or "auto" for `cemjax.fit_ensemble`.
         effort: for "auto" only; trades time for quality.
-        gate, covariance, gate_inputs, expert_inputs, method, prior, n_init, max_iter, tol: for a
-            count only; see `cemjax.fit`.
+        support: a `Support`, or `None`. "auto" is as in `fit_ensemble`, and for a count is `None`.
+        gate, covariance, tails, gate_inputs, expert_inputs, method, prior, n_init, max_iter, tol:
+            for a count only; see `cemjax.fit`.
 
     Attributes:
         result_: what the fit returned.
@@ -56,7 +60,9 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         *,
         effort: float = 1.0,
         gate: GateKind = "full",
-        covariance: CovarianceKind = "full",
+        covariance: CovarianceKind | None = None,
+        tails: TailKind = "gaussian",
+        support: Support | str | None = "auto",
         gate_inputs: Any = None,
         expert_inputs: Any = None,
         method: Any = "accelerated",
@@ -70,6 +76,8 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.effort = effort
         self.gate = gate
         self.covariance = covariance
+        self.tails = tails
+        self.support = support
         self.gate_inputs = gate_inputs
         self.expert_inputs = expert_inputs
         self.method = method
@@ -80,38 +88,58 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit (N, Dx) `X` to (N,) or (N, Dy) `y`. Rows of weight 0 are absent."""
-        require_paired({"X": X, "y": y, "sample_weight": sample_weight})
-        outputs = table.names if (table := as_table("y", y)) else None
+        require_paired({"X": X, **named_ends("y", y), "sample_weight": sample_weight})
         unchecked = {"dtype": _FLOATS, "ensure_all_finite": False}
-        X, y = validate_data(
-            self, _screened("X", X), _screened("y", y),
-            validate_separately=(unchecked, {**unchecked, "ensure_2d": False}),
-        )  # fmt: skip
+        outputs = table.names if (table := as_table("y", y)) else None
+        if y is None:
+            validate_data(self, X, y)  # which raises in scikit-learn's words
+        if not isinstance(y, Interval):
+            y = check_array(_screened("y", y), ensure_2d=False, input_name="y", **unchecked)
+        X = self._checked(X, reset=True, **unchecked)
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31 - 1)
 
-        names = Names(tuple(getattr(self, "feature_names_in_", ())) or None, outputs)
         self.result_: Any
+        options: Any = {k: v for k, v in vars(self).items() if k in Options.__annotations__}
         if self.n_components == "auto":
-            self.result_ = fit_ensemble(seed, X, y, weights=sample_weight, effort=self.effort)
+            self.result_ = fit_ensemble(
+                seed, X, y, weights=sample_weight, support=options["support"], effort=self.effort
+            )
             self.n_iter_ = N_PASSES
         else:
-            options = {k: v for k, v in vars(self).items() if k in Options.__annotations__}
-            data = distinct_rows(read_on_host(X, y, sample_weight))._replace(names=names)
-            self.result_ = fit_data(seed, data, self.n_components, **options)
+            options["support"] = None if self.support == "auto" else self.support
+            data = read_on_host(X, y, sample_weight, schema_for([(X, sample_weight)]))
+            pieces = with_support([distinct_rows(data)], options)
+            self.result_ = fit_data(seed, pieces, self.n_components, **options)
             self.n_iter_ = int(self.result_.n_iter)
-        self.model_ = dataclasses.replace(self.result_.model, names=names)
+        names = self.result_.model.names
+        self.model_ = dataclasses.replace(
+            self.result_.model, names=names._replace(y=outputs or names.y)
+        )
         self.result_ = dataclasses.replace(self.result_, model=self.model_)
         return self
+
+    def _checked(self, X: Any, reset: bool, **options: Any) -> Any:
+        """A table stays one, with its categories and row labels."""
+        if (table := as_table("X", X)) and not table.is_series:
+            return validate_data(self, X, reset=reset, skip_check_array=True)
+        return validate_data(self, _screened("X", X), reset=reset, **options)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.n_components == "auto"
+        return tags
 
     def predict_distribution(self, X: Any) -> Mixture:
         """p(y | x) for each row."""
         check_is_fitted(self)
-        if (table := as_table("X", X)) and not table.is_series:
-            # as an array, it would lose its row labels
-            return predict(self.model_, validate_data(self, X, reset=False, skip_check_array=True))
-        rows = validate_data(self, _screened("X", X), reset=False, dtype=_FLOATS)
+        finite = True if self.model_.schema is None else "allow-nan"
+        rows = self._checked(X, reset=False, dtype=_FLOATS, ensure_all_finite=finite)
+        if self.model_.schema and isinstance(
+            rows, np.ndarray
+        ):  # not yet encoded, whatever its width
+            rows = encode("X", self.model_.schema, rows)
         return predict(self.model_, rows)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -122,12 +150,12 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The R^2 of the conditional means."""
-        require_paired({"X": X, "y": y, "sample_weight": sample_weight})
+        require_paired({"X": X, **named_ends("y", y), "sample_weight": sample_weight})
         return super().score(X, _screened("y", y), _screened("sample_weight", sample_weight))
 
     def log_likelihood(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The mean of log p(y | x) over the rows."""
-        require_paired({"X": X, "y": y, "sample_weight": sample_weight})
+        require_paired({"X": X, **named_ends("y", y), "sample_weight": sample_weight})
         weights = None if sample_weight is None else to_floats("sample_weight", sample_weight)
         log_prob = np.asarray(self.predict_distribution(X).log_prob(y), np.float64)
         return float(np.average(log_prob, weights=weights))
@@ -135,7 +163,9 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
 def log_likelihood_scorer(estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
     """A `scoring=` function: the mean log-likelihood of a `CEMRegressor`, or a pipeline to one."""
-    require_paired({"X": X, "y": y, "sample_weight": sample_weight})  # before a step drops labels
+    require_paired(
+        {"X": X, **named_ends("y", y), "sample_weight": sample_weight}
+    )  # before a step drops labels
     while isinstance(estimator := getattr(estimator, "best_estimator_", estimator), Pipeline):
         X = estimator[:-1].transform(X) if len(estimator) > 1 else X
         estimator = estimator[-1]

@@ -93,7 +93,7 @@ def gradient_of_the_pass(model, x, y, weights):
     units, components = model.whitening, model.components
     x, y = (a.T - side.origin[:, None] for a, side in ((x, units.x), (y, units.y)))
     rows = Rows(units.inputs(x), units.y.standardize(y), jax.numpy.asarray(weights)[None])
-    terms = components.evaluate(rows.x, rows.y, rows.counts)
+    terms = components.evaluate(rows)
     statistics = block_statistics(components, terms, rows.weights, False, False)
     flat = prior_on_rows(model.architecture, read_prior(Prior.flat(), y.dtype), rows)
     return components.score(statistics, flat)[1]

@@ -73,3 +73,8 @@ def in_float64(function: Callable[..., T], *arguments: Any) -> T:
         return function(*jax.tree.map(jnp.asarray, arguments))
     with np.errstate(all="ignore"):
         return function(*jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), arguments))
+
+
+def readable(array: Any) -> Any:
+    """A small array on the host, where work on it compiles nothing; unless it is traced."""
+    return array if isinstance(array, jax.core.Tracer) else np.asarray(array)

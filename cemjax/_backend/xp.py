@@ -73,3 +73,11 @@ def logsumexp(array: Any) -> Any:
     namespace = jnp if on_device(array) else np
     top = array.max(-1, keepdims=True)
     return top + namespace.log(namespace.exp(array - top).sum(-1, keepdims=True))
+
+
+def erfc(array: Any) -> Any:
+    if on_device(array):
+        return lax.erfc(array)
+    from scipy import special  # spares other users its import time
+
+    return special.erfc(array)

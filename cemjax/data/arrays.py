@@ -28,6 +28,12 @@ def to_floats(name: str, value: Any) -> Any:
     return _to_floats(name, value, as_table(name, value))
 
 
+def table_to_floats(name: str, table: Table, chosen: Sequence[int]) -> np.ndarray:
+    """(N, C), of the `chosen` columns."""
+    columns, labels = ([each[k] for k in chosen] for each in (table.columns, table.labels))
+    return _to_floats(name, None, table._replace(columns=columns, labels=labels))
+
+
 def _to_floats(name: str, value: Any, table: Table | None) -> Any:
     if isinstance(value, list | tuple) and value and is_traced(value[0], value[-1]):
         value = jnp.asarray(value)
@@ -87,7 +93,7 @@ def _from_objects(name: str, array: np.ndarray, names: Sequence[str] | None) -> 
         if (not is_real and entry is not None) or isinstance(entry, np.timedelta64):
             raise ValueError(
                 f"{name} must hold real numbers, but {describe_entry(index, names)} is {entry!r}. "
-                "Convert dates to numbers and encode categories (pandas.get_dummies) first."
+                "Convert dates to numbers. Categories can be columns of x, if it is a table."
             )
     return array.astype(np.float64)
 
@@ -115,10 +121,12 @@ class Columns(NamedTuple):
         if (wrong := np.isnan(shown) if infinite_ok else ~np.isfinite(shown)).any():
             index = np.argwhere(wrong)[0]
             cause = "NaN or missing" if np.isnan(shown[*index]) else "infinite"
+            is_gap = cause != "infinite" and self.argument.split()[-1] == "x"
+            advice = " A model that is fitted to a table, such as a DataFrame, takes gaps." * is_gap
             index[0] += first_row
             raise ValueError(
                 f"{self.argument} must {'hold numbers' if infinite_ok else 'be finite'}, but "
-                f"{describe_entry(index, self.names)} is {cause}."
+                f"{describe_entry(index, self.names)} is {cause}.{advice}"
             )
 
 

@@ -1,15 +1,22 @@
 """Training data at the edge: read and checked once."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
+from cemjax._backend import xp
 from cemjax._backend.trees import stays_on_device
 from cemjax.data.arrays import Columns, read_columns, to_floats
+from cemjax.data.encoding import read_inputs
+from cemjax.data.intervals import named_ends, read_ends
 from cemjax.data.tables import Indexes, require_paired
 from cemjax.model.columns import Flat, Names
+from cemjax.model.noise import Observed
+from cemjax.model.schema import Schema, input_names
+from cemjax.model.support import Link
 
 
 class Data(NamedTuple):
@@ -17,6 +24,9 @@ class Data(NamedTuple):
 
     Attributes:
         x, y, weights: (N, Dx), (N, Dy), and (N,) or `None`.
+        y_high: the upper ends, while y is the lower ends of an `Interval`.
+        schema: what made x of a table.
+        link, observed: once y is latent, what made it so, and how it was seen.
         held_out: whether the rows are only scored.
         first_row: the number that messages give to row 0.
         numbers: the user's numbers for the rows, if they have been reordered.
@@ -28,6 +38,10 @@ class Data(NamedTuple):
     weights: Any
     flat: Flat
     names: Names
+    y_high: Any = None
+    schema: Schema | None = None
+    link: Link | None = None
+    observed: Observed | None = None
     held_out: bool = False
     first_row: int = 0
     numbers: np.ndarray | None = None
@@ -47,7 +61,7 @@ class Data(NamedTuple):
 
     @property
     def stays_on_device(self) -> bool:
-        return stays_on_device(self.x, self.y, self.weights)
+        return stays_on_device(self.x, self.y, self.y_high, self.weights)
 
     @property
     def dtype(self) -> np.dtype:
@@ -56,18 +70,33 @@ class Data(NamedTuple):
 
     @property
     def present(self) -> np.ndarray:
-        return np.ones(self.x.shape[:-1], bool) if self.weights is None else self.weights > 0
+        return np.ones(self.y.shape[:-1], bool) if self.weights is None else self.weights > 0
 
     @property
     def sides(self) -> list[Columns]:
         """x and y, each on its own."""
         arguments = ("validation " * self.held_out + side for side in "xy")
-        return list(map(Columns, arguments, (self.x, self.y), self.flat, self.names))
+        names = input_names(self), self.names.y
+        return list(map(Columns, arguments, (self.x, self.y), self.flat, names))
+
+    @property
+    def ends(self) -> tuple[Any, Any]:
+        return self.y, self.y if self.y_high is None else self.y_high
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether any latent y may be known only within an interval."""
+        return self.observed is not None and self.observed.below is not None
+
+    def as_given(self, row: int) -> np.ndarray:
+        """(Dx + Dy,), with y in the user's units."""
+        y = self.y[row].astype(np.float64)
+        return np.append(self.x[row], y if self.link is None else self.link.beside(y).seen(y))
 
     def map(self, function: Callable[[Any], Any]) -> Self:
-        """With `function` applied to x, y and any weights."""
-        weights = None if self.weights is None else function(self.weights)
-        return self._replace(x=function(self.x), y=function(self.y), weights=weights, indexes=())
+        """With `function` applied to each array that has an entry for each row."""
+        arrays = {name: getattr(self, name) for name in ("x", "y", "y_high", "weights", "observed")}
+        return self._replace(**jax.tree.map(function, arrays), indexes=())
 
     def rows(self, start: int, stop: int) -> Self:
         span = (slice(None),) * (self.x.ndim - 2) + (slice(start, stop),)
@@ -75,15 +104,26 @@ class Data(NamedTuple):
 
 
 def read(
-    x: Any, y: Any, weights: Any = None, *, stacked: bool = False, held_out: bool = False
+    x: Any,
+    y: Any,
+    weights: Any = None,
+    schema: Schema | None = None,
+    *,
+    stacked: bool = False,
+    held_out: bool = False,
 ) -> Data:
     """Check the types and shapes of rows. `require_valid` checks their values."""
     prefix, (rank, lead) = "validation " * held_out, (2, "sets, N") if stacked else (1, "N")
-    indexes = require_paired({"x": x, "y": y, "weights": weights}, where=prefix)
-    sides = [
-        read_columns(prefix + name, value, lambda array, _: array.ndim == rank)
-        for name, value in (("x", x), ("y", y))
-    ]
+    indexes = require_paired({"x": x, **named_ends("y", y), "weights": weights}, where=prefix)
+    weights = None if weights is None else to_floats("weights", weights)
+
+    def read_side(argument: str, value: Any) -> Columns:
+        return read_columns(argument, value, lambda array, _: array.ndim == rank)
+
+    counted = None if weights is None or stays_on_device(weights) else weights > 0
+    inputs = read_inputs(prefix + "x", x, schema, read_side, counted)
+    outputs, y_high = read_ends(prefix + "y", y, read_side)
+    sides = [inputs, outputs]
     for argument, array, _, _ in sides:
         if array.ndim != rank + 1 or array.shape[-1] == 0:
             raise ValueError(
@@ -96,13 +136,15 @@ def read(
             f"{prefix}x and y must have the same number of rows; got {x.shape[:rank]} and "
             f"{y.shape[:rank]}."
         )
-    if weights is not None:
-        weights = to_floats("weights", weights)
-        if weights.shape != x.shape[:rank]:
-            raise ValueError(
-                f"weights must have shape {x.shape[:rank]}, one for each row; got {weights.shape}."
-            )
-    return Data(x, y, weights, Flat(*flat), Names(*names), held_out, indexes=indexes)
+    if weights is not None and weights.shape != x.shape[:rank]:
+        raise ValueError(
+            f"weights must have shape {x.shape[:rank]}, one for each row; got {weights.shape}."
+        )
+    if y_high is not None:  # a row with every output missing is absent
+        is_known = ((y != -np.inf) | (y_high != np.inf)).any(-1)
+        weights = is_known.astype(y.dtype) if weights is None else xp.where(is_known, weights, 0)
+    labelled = Flat(*flat), Names(*names)
+    return Data(x, y, weights, *labelled, y_high, schema, held_out=held_out, indexes=indexes)
 
 
 def require_alike(what: str, data: Data, other: Any) -> None:
@@ -113,7 +155,7 @@ def require_alike(what: str, data: Data, other: Any) -> None:
             f"got {data.n_inputs} and {data.n_outputs}."
         )
     x, y = data.sides
-    x._replace(argument=f"x in {what}").require_names(other.names.x)
+    x._replace(argument=f"x in {what}", names=data.names.x).require_names(other.names.x)
     if data.n_outputs > 1:  # one output cannot be confused with another
         y._replace(argument=f"y in {what}").require_names(other.names.y)
 
@@ -127,10 +169,12 @@ def require_valid(data: Data) -> None:
                 f"weights must not be negative, but row {data.first_row + negative[0]} is "
                 f"{data.weights[negative[0]]}."
             )
-    for side in data.sides:
+    x, y = data.sides
+    for side in (x, y) if data.y_high is None else (x, y, y._replace(values=data.y_high)):
         if not np.isfinite(side.values).all():
             counted = np.where(data.present[:, None], side.values, 0)
-            side._replace(values=counted).require_finite(data.first_row)
+            is_end = side is not x and data.y_high is not None
+            side._replace(values=counted).require_finite(data.first_row, infinite_ok=is_end)
 
 
 def require_rows(data: Data) -> None:
@@ -152,15 +196,15 @@ def read_validation(validation: Any, data: Data) -> list[Data]:
         return []
     if not isinstance(validation, tuple | list) or len(validation) != 2:
         raise ValueError("validation must be a pair (x, y).")
-    held_out = read(*validation, held_out=True)
+    held_out = read(validation[0], validation[1], None, data.schema, held_out=True)
     require_alike("validation", held_out, data)
     require_rows(held_out)
     return [held_out]
 
 
-def read_on_host(x: Any, y: Any, weights: Any) -> Data:
+def read_on_host(x: Any, y: Any, weights: Any, schema: Schema | None) -> Data:
     """Valid rows, for a function that makes its choices on the host."""
-    data = read(x, y, weights)
+    data = read(x, y, weights, schema)
     if data.stays_on_device:
         raise ValueError("x, y and weights must be readable here: not traced, and not sharded.")
     require_rows(data)
@@ -173,16 +217,20 @@ def distinct_rows(data: Data) -> Data:
     Tables that differ only by order, or by weights in place of repetition, come out the same.
     """
     numbers = np.flatnonzero(data.present)
-    x, y = data.x[numbers], data.y[numbers]
-    weights = np.ones(len(x)) if data.weights is None else data.weights[numbers].astype(np.float64)
+    data = data.map(lambda array: array[numbers])
+    weights = np.ones(data.n_rows) if data.weights is None else data.weights.astype(np.float64)
     weights /= min(1, weights.mean())
-    place = np.zeros(len(x))
-    for index, column in enumerate([*x.T, *y.T]):
+    arrays = [data.x, data.y]
+    if data.y_high is not None:
+        arrays[1:] = (
+            part for e in data.ends for part in (np.where(np.isinf(e), 0, e), np.isinf(e))
+        )
+    place = np.zeros(data.n_rows)
+    for index, column in enumerate(itertools.chain(*(array.T for array in arrays))):
         low, high = np.float64(column.min()), np.float64(column.max())
         place += (column - low) / (high - low or 1) * np.log(index + np.pi)
     order = place.argsort()
-    x, y = x[order], y[order]
-    firsts = np.flatnonzero(np.append(True, (x[1:] != x[:-1]).any(1) | (y[1:] != y[:-1]).any(1)))
-    weights = np.add.reduceat(weights[order], firsts)
-    numbers = numbers[order[firsts]]
-    return data._replace(x=x[firsts], y=y[firsts], weights=weights, numbers=numbers, indexes=())
+    differs = [(ordered[1:] != ordered[:-1]).any(1) for ordered in (a[order] for a in arrays)]
+    firsts = np.flatnonzero(np.append(True, np.any(differs, 0)))
+    weights, kept = np.add.reduceat(weights[order], firsts), order[firsts]
+    return data.map(lambda array: array[kept])._replace(weights=weights, numbers=numbers[kept])

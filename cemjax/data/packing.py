@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -71,11 +72,16 @@ def pack(pieces: Sequence[Data], origin: Any, capacity: int, n_scores: int = 1) 
         counts = xp.ones_like(piece.y[..., 0]) if piece.weights is None else piece.weights
         return xp.stack([counts * float(k == piece.held_out) for k in range(n_scores)], -1)
 
-    no_shift = np.zeros((*origin.shape[:-1], n_scores), origin.dtype)
+    def joined(*parts: Any) -> Any:
+        return centre(
+            parts, np.zeros((*origin.shape[:-1], parts[0].shape[-1]), origin.dtype), capacity
+        )
+
     rows = Rows(
         centre([piece.x for piece in pieces], x_origin, capacity),
         centre([piece.y for piece in pieces], y_origin, capacity),
-        centre([weights_of(piece) for piece in pieces], no_shift, capacity),
+        joined(*map(weights_of, pieces)),
+        jax.tree.map(joined, *(piece.observed for piece in pieces)),
     )
     return rows if all(piece.weights is None for piece in pieces) else rows.masked()
 

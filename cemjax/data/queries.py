@@ -1,15 +1,22 @@
 """The input edge of a query: check what the user passed against a model, and centre it."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cemjax._backend.trees import stays_on_device
-from cemjax.data.arrays import read_columns, to_floats
+from cemjax._backend.trees import cast, stays_on_device
+from cemjax.data.arrays import Columns, describe_entry, read_columns, to_floats
+from cemjax.data.encoding import read_inputs
+from cemjax.data.intervals import named_ends, read_ends
 from cemjax.data.packing import centre
 from cemjax.data.tables import Indexes, require_paired
+from cemjax.data.targets import working
 from cemjax.model.model import Predictor
+from cemjax.model.noise import Observed
+from cemjax.model.schema import input_names
+from cemjax.model.support import Link, plain_link
 
 Shape = tuple[int, ...]
 
@@ -28,37 +35,78 @@ def require_single(model: Predictor) -> None:
 
 def read_x(model: Predictor, x: Any) -> Any:
     """`x` as centred (..., Dx) rows in the model's dtype; NumPy unless it stays on its device."""
+    inputs = encode(model, x)
+    return centred(inputs, model.whitening.x.origin)
+
+
+def encode(model: Any, x: Any) -> Any:
+    """`x` as checked (..., Dx) numbers."""
     require_single(model)
-    return read_centred("x", x, model.whitening.x.origin, model.flat.x, model.names.x)
+    read = partial(_read, width=model.n_inputs, flat=model.flat.x)
+    columns = read_inputs("x", x, model.schema, read)
+    columns.require_names(model.names.x)
+    if not stays_on_device(columns.values) and not np.isfinite(columns.values).all():
+        columns._replace(names=input_names(model)).require_finite()
+    return columns.values
 
 
-def read_centred(
-    argument: str, value: Any, origin: Any, flat: bool, names: tuple[str, ...] | None
-) -> Any:
-    """`value` as (..., C) rows less the (C,) `origin`, in its dtype. Only y may be infinite."""
-    width = len(origin)
+def read_y(
+    argument: str, y: Any, width: int, flat: bool, names: tuple[str, ...] | None
+) -> tuple[Any, Any]:
+    """Checked (..., Dy) values and `None`, or the two ends of an `Interval`."""
+    columns, high = read_ends(argument, y, lambda name, end: _read(name, end, width, flat))
+    if width > 1:  # one output cannot be confused with another
+        columns.require_names(names)
+    low = columns.values
+    if not stays_on_device(low, high):
+        for end in (low,) if high is None else (low, high):
+            columns._replace(values=end, names=names).require_finite(infinite_ok=argument == "y")
+        if high is not None and (low > high).any():
+            entry = describe_entry(np.argwhere(np.atleast_1d((low > high).any(-1)))[0], None)
+            raise ValueError(f"{argument} must have low <= high, but {entry} has not.")
+    return low, high
 
+
+def _read(argument: str, value: Any, width: int, flat: bool) -> Columns:
     def is_flat(array: Any, is_table: bool) -> bool:
         is_vector = width == 1 and array.ndim <= 1 and array.shape != (1,)
         return is_vector or (flat and not is_table)
 
     columns = read_columns(argument, value, is_flat)
-    shape = columns.values.shape
-    if shape[-1:] != (width,):
+    if (shape := columns.values.shape)[-1:] != (width,):
         raise ValueError(
             f"{argument} must have {width} column{'s' * (width > 1)}, as shape (..., {width}); "
             f"got shape {shape}."
         )
-    if width > 1 or argument == "x":  # one output cannot be confused with another
-        columns.require_names(names)
-    if not stays_on_device(columns.values):
-        columns._replace(names=names).require_finite(infinite_ok=argument == "y")
-    return centre([columns.values.reshape(-1, width)], origin).T.reshape(shape)
+    return columns
+
+
+def centred(values: Any, origin: Any) -> Any:
+    """(..., C) `values` less the (C,) `origin`, in its dtype."""
+    return centre([values.reshape(-1, len(origin))], origin).T.reshape(values.shape)
+
+
+@np.errstate(all="ignore")
+def to_latent(low: Any, high: Any, link: Link | None, origin: Any) -> tuple[Any, Observed | None]:
+    """Values or intervals of y as centred latent y, and how that was seen."""
+    if link is None and high is None:
+        return centred(low, origin), None
+    link = plain_link(len(origin), origin.dtype) if link is None else link
+    y, observed = link.observe(*working((low, high), link, origin.dtype))
+    return centred(y, origin), cast(observed, origin.dtype)
+
+
+@np.errstate(all="ignore")
+def upper_latent(y: Any, link: Link | None, origin: Any) -> Any:
+    """The largest centred latent y that gives no more than `y`."""
+    if link is not None:
+        y = link.beside(y := working(y, link, origin.dtype)).at_most(y)
+    return centred(y, origin)
 
 
 def pair_rows(argument: str, value: Any, rows: Any, earlier: Indexes = ()) -> Indexes:
     """`require_paired` for a `value` read as (..., C) `rows`. A lone row's index names columns."""
-    return require_paired({argument: value}, earlier) if rows.ndim > 1 else earlier
+    return require_paired(named_ends(argument, value), earlier) if rows.ndim > 1 else earlier
 
 
 def read_probabilities(name: str, value: Any) -> Any:

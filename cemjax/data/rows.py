@@ -10,6 +10,8 @@ from jax import lax
 
 from cemjax._backend import xp
 from cemjax._backend.xp import Array
+from cemjax.model.noise import Observed
+from cemjax.model.whitening import Whitening
 
 MESH_AXIS = "devices"
 """The one axis of a fit's mesh, which splits either rows or whole fits."""
@@ -25,12 +27,14 @@ class Rows:
         y: (Dy, N), centred or standard.
         weights: (1, N) row counts; or (2, N), the second being counts of held-out rows, which are
             scored and never fitted.
+        observed: how y was really seen, if it is latent.
         axis: the mesh axis over which other devices hold the other rows, if any.
     """
 
     x: Any
     y: Array
     weights: Array
+    observed: Observed | None = None
     axis: str | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
@@ -48,6 +52,19 @@ class Rows:
 
     def map(self, function: Callable[[Array], Array]) -> Self:
         return jax.tree.map(function, self)
+
+    def whitened(self, whitening: Whitening) -> Self:
+        """Of centred rows."""
+        observed = self.observed and self.observed.standardized(whitening.y.scale)
+        x, y = whitening.inputs(self.x), whitening.y.standardize(self.y)
+        return self.replace(x=x, y=y, observed=observed)
+
+    def errors(self, predicted: Array) -> Array:
+        """(Dy, N): y less `predicted`, where an interval stands for its nearest point."""
+        errors = self.y - predicted
+        if self.observed is None or self.observed.below is None:
+            return errors
+        return errors - xp.clip(errors, -self.observed.above, self.observed.below)
 
     def masked(self) -> Self:
         """With zeros in the rows of no weight, whatever they held."""

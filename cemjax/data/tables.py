@@ -35,6 +35,10 @@ class Table(NamedTuple):
     def names(self) -> tuple[str, ...] | None:
         return as_names(self.labels)
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.n_rows, len(self.columns)
+
     def to_numpy(self, argument: str) -> np.ndarray:
         """(N, C), or (N,) for a series: floats with NaN for nulls, or else objects with `None`."""
         columns = [_entries(argument, *each) for each in zip(self.columns, self.labels)]
@@ -102,6 +106,26 @@ def _entries(argument: str, column: Any, label: Any) -> np.ndarray:
     entries = entries.astype(object)
     entries[column.is_null().to_numpy()] = None
     return entries
+
+
+def categories_of(column: Any, is_categorical: bool | None) -> tuple[list[Any], bool] | None:
+    """A column's entries, with `None` for gaps, and whether its type declares them categories.
+
+    Unless it `is_categorical`, or that is unknown and it holds text, the result is `None`.
+    """
+    import narwhals.stable.v2 as nw
+
+    is_declared = column.dtype in (nw.Categorical, nw.Enum)
+    may_be_text = is_declared or column.dtype in (nw.String, nw.Object)
+    if is_categorical is False or not (is_categorical or may_be_text):
+        return None
+    entries = column.to_list()
+    for row in np.flatnonzero(column.is_null().to_numpy()).tolist():
+        entries[row] = None
+    kinds = set(map(type, entries))
+    is_text = any(issubclass(kind, str) for kind in kinds)
+    is_usable = all(kind.__hash__ for kind in kinds) and (is_categorical or is_declared or is_text)
+    return (entries, is_declared) if is_usable else None
 
 
 def index_of(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -11,16 +11,25 @@ from jax.typing import ArrayLike
 
 from cemjax._backend.keys import read_key
 from cemjax._backend.progress import progress_bar
-from cemjax._backend.trees import cast, take
+from cemjax._backend.trees import cast, stays_on_device, take
+from cemjax.data.arrays import to_floats
 from cemjax.data.checks import distinct_rows, read_on_host
+from cemjax.data.encoding import learn_schema
 from cemjax.data.folds import number_groups
+from cemjax.data.packing import choose_origin
+from cemjax.data.tables import as_table
+from cemjax.data.targets import in_latent
 from cemjax.ensemble import calibration, recipes
 from cemjax.ensemble.fitter import resized
+from cemjax.ensemble.links import candidate_links
 from cemjax.ensemble.model import Ensemble
 from cemjax.ensemble.preparation import prepare
-from cemjax.ensemble.search import calibrate_on_folds, search
+from cemjax.ensemble.search import calibrate_on_folds, pilot_score, search
+from cemjax.fitting.reports import report_outliers
 from cemjax.model.architecture import Architecture
 from cemjax.model.gates import LinearGates
+from cemjax.model.schema import Schema
+from cemjax.model.support import Support
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +63,7 @@ def fit_ensemble(
     *,
     weights: Any = None,
     groups: Any = None,
+    support: Support | Literal["auto"] | None = "auto",
     effort: float = 1.0,
     progress: bool | None = None,
 ) -> EnsembleResult:
@@ -61,15 +71,17 @@ def fit_ensemble(
 
     Args:
         key: a JAX key or an integer seed.
-        x: (N, Dx) or (N,).
-        y: (N, Dy) or (N,).
+        x: (N, Dx) or (N,), with NaN for gaps. A table may have text and categories too.
+        y: (N, Dy) or (N,); or an `Interval` of two such.
         weights: (N,) row counts, as for `fit`.
         groups: a label for each row, such as its subject. Related rows are then held out together,
             so the ensemble is calibrated for new groups. By default, rows with equal inputs are.
+        support: a `Support`, or `None` for the whole line. "auto" finds bounds and heaps on them,
+            but no grid. Unless it is `None`, a map that evens out skew is chosen too.
         effort: scales the number of members tried and kept, and so the time taken.
         progress: whether to show a bar; by default, on long fits in a terminal or notebook.
     """
-    data = read_on_host(x, y, weights)
+    data = read_on_host(x, y, weights, _schema(x, weights))
     if not isinstance(effort, numbers.Real) or not 0 < effort <= 64:
         raise ValueError(f"effort must be a number in (0, 64]; got {effort!r}.")
     Architecture(4, data.n_inputs, data.n_outputs, LinearGates).check_limits()
@@ -80,7 +92,17 @@ def fit_ensemble(
         if not group_of.any():
             raise ValueError("groups must have two or more labels, so that one can be held out.")
     with progress_bar(progress, "members") as tick, np.errstate(all="ignore"):
-        fitter, whitening, warp = prepare(distinct, group_of, read_key(key).generator(), tick)
+        latent = [
+            in_latent(distinct, link, data.y_high is not None)
+            for link in candidate_links(distinct, support)
+        ]
+        setups = [prepare(each, group_of, read_key(key).generator(), tick) for each in latent]
+        scores = [
+            pilot_score(setup.fitter) + setup.log_jacobian for setup in setups if len(setups) > 1
+        ]
+        choice = int(np.argmax(scores or [0]))
+        data, (fitter, preprocessing, warp, log_jacobian) = latent[choice], setups[choice]
+        report_outliers([data], choose_origin(data), preprocessing.outliers)
         n_bred = math.ceil(6 * effort)
         n_kept = math.ceil(effort * (32 if fitter.shared.n_rows < 4000 else 24))
         tried, shares, information = search(fitter, n_bred)
@@ -99,9 +121,22 @@ def fit_ensemble(
         np.log(weights),
         corrections.shrinkage,
         np.diag(1 / corrections.background),
-        whitening,
+        preprocessing.whitening.completed(),
         warp,
     )
-    model = Ensemble(*jax.device_put(cast(leaves, data.dtype)), data.flat, data.names)
-    held_out = float(corrections.log_likelihood + whitening.y.log_jacobian)
+    model = Ensemble(
+        *jax.device_put(cast(leaves, data.dtype)), fitter.architecture.columns
+    ).labelled(data)
+    held_out = float(corrections.log_likelihood + log_jacobian)
     return EnsembleResult(model, held_out, chosen.size, weights[:-1])
+
+
+def _schema(x: Any, weights: Any) -> Schema | None:
+    """That of a table, or of an array with gaps."""
+    if as_table("x", x):
+        return learn_schema([(x, weights)])
+    array = to_floats("x", x)
+    if stays_on_device(array) or array.ndim not in (1, 2) or not np.isnan(array).any():
+        return None
+    schema = learn_schema([(array, weights)])
+    return schema if schema.indicators else None

@@ -56,10 +56,8 @@ def widened(members: Member, width: Array | float, max_log_diagonal: Array | np.
 @program(maps=60)
 def _errors(held: HeldOut) -> Array:
     """(Dy, B), of the average's mean."""
-    return (
-        held.rows.y
-        - pool(held.members, held.log_weights, Shrinkage(0.0, 0.0), held.rows.x, held.gate_limit)[2]
-    )
+    members, log_weights, rows, gate_limit = held
+    return rows.errors(pool(members, log_weights, Shrinkage(0.0, 0.0), rows.x, gate_limit)[2])
 
 
 @program(maps=200)
@@ -74,13 +72,23 @@ def _scores(held: HeldOut, max_log_diagonal: Array, broad: Array) -> Array:
             experts = widened(members, width, max_log_diagonal).components.experts
             factor = lax.collapse(experts.factor, 0, 2)
             block = Block(log_gates, means, factor, invert_lower(factor))
-            log_density = jnp.logaddexp(jax.nn.logsumexp(block.log_joint(rows.y), 0), broad)
-            covered = (abs(block.cdf(rows.y) - 0.5) < 0.45).mean(0, factor.dtype)
-            return rows.sum(jnp.stack([log_density, covered]))
+            log_density = jnp.logaddexp(
+                jax.nn.logsumexp(block.log_joint(rows.y, rows.observed), 0), broad
+            )
+            return rows.sum(jnp.stack([log_density, _covered(block, rows).mean(0)]))
 
         return lax.map(at, WIDTHS.astype(means.dtype))
 
     return lax.map(under, cast(SHRINKAGES, broad.dtype))
+
+
+def _covered(block: Block, rows: Rows) -> Array:
+    """(Dy, B) the chance that latent y lies in its central 90% interval."""
+    if rows.observed is None:
+        return (abs(block.cdf(rows.y) - 0.5) < 0.45).astype(rows.y.dtype)
+    low, high = block.cdf(rows.y - rows.observed.below), block.cdf(rows.y + rows.observed.above)
+    inside = jnp.minimum(high + 1e-5, 0.95) - jnp.maximum(low - 1e-5, 0.05)
+    return jnp.maximum(inside, 0) / (high - low + 2e-5)
 
 
 def calibrate(blocks: list[HeldOut], n_rows: float, max_log_diagonal: np.ndarray) -> Calibration:
@@ -94,8 +102,12 @@ def calibrate(blocks: list[HeldOut], n_rows: float, max_log_diagonal: np.ndarray
     max_log_diagonal = -np.log(floor).astype(counts.dtype)
 
     background = 5 * np.maximum(typical, floor)[:, None]
-    broad = -(np.square(errors / background) / 2 + np.log(background * np.sqrt(2 * np.pi))).sum(1)
-    broad = (broad - np.log(n_rows)).astype(counts.dtype)
+    broad = -(np.square(errors / background) / 2 + np.log(background * np.sqrt(2 * np.pi)))
+    if seen := [block.rows.observed for block in blocks if block.rows.observed]:
+        # An interval gets what lies within a deviation of its nearest point.
+        widths = np.stack([each.below + each.above for each in seen])
+        broad += np.log(np.where(widths > 0, np.minimum(widths, background), 1))
+    broad = (broad.sum(1) - np.log(n_rows)).astype(counts.dtype)
     sums = in_parallel(lambda pair: _scores(pair[0], max_log_diagonal, pair[1]), zip(blocks, broad))
     log_likelihood, coverage = np.moveaxis(np.sum(sums, 0) / total, -1, 0)
 

@@ -57,17 +57,20 @@ class MemberFitter:
     def largest(self) -> int:
         return self.architecture.n_components
 
-    def fit(self, recipes: Recipe, folds: np.ndarray, information: np.ndarray) -> Round:
-        """Fit every recipe without each of the F `folds`, given (F, 2, Dx, Dx) `information`."""
+    def fit(self, recipes: Recipe, folds: np.ndarray, information: np.ndarray | None) -> Round:
+        """Fit each recipe without each of F `folds`, given any (F, 2, Dx, Dx) `information`."""
         n_recipes, n_folds = len(recipes.size), len(folds)
         each = take(recipes, np.repeat(np.arange(n_recipes), n_folds))
         which = np.tile(np.arange(n_folds), n_recipes)
         warped = each.warped.astype(int)
+        projection = self.bases[warped]
+        if information is not None:
+            projection = _stretch(information[which, warped], each.focus) @ projection
         specs = MemberSpec(
             key=Key(self.rng.integers(2**32, size=(len(which), 2), dtype=np.uint32)),
             fold=folds[which].astype(np.int32),
             prior=self._priors(each),
-            projection=_stretch(information[which, warped], each.focus) @ self.bases[warped],
+            projection=projection,
         )
         fits = self._run(cast(specs, self.shared.rows.y.dtype), each.size)
         return Round(recipes, jax.tree.map(lambda a: a.reshape(-1, n_folds, *a.shape[1:]), fits))

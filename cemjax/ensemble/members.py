@@ -85,14 +85,14 @@ def _fit_member(
 
     def log_likelihood(x: Array) -> Array:
         return components.evaluate(
-            Inputs(x).limited(shared.gate_limit), sample.y, sample.counts
+            sample.replace(x=Inputs(x).limited(shared.gate_limit))
         ).log_likelihood
 
     scores, pull_back = jax.vjp(log_likelihood, sample.x.experts)
     information = starter.bulk.products(*pull_back(jnp.ones_like(scores)))
-    closed = close_gates(components.far_counts(sample.x, sample.y, sample.counts))
+    closed = close_gates(components.far_counts(sample))
     log_gates, means = components.mixture_at(sample.x, closed)
-    squared_error = jnp.square(sample.y - (jnp.exp(log_gates)[None] * means).sum(1)).sum(0)
+    squared_error = jnp.square(sample.errors((jnp.exp(log_gates)[None] * means).sum(1))).sum(0)
     return MemberFit(
         Member(components, spec.projection, closed), scores, squared_error, information
     )

@@ -12,8 +12,11 @@ from cemjax._backend.linalg import matmul, with_intercept
 from cemjax._backend.xp import Array
 from cemjax.ensemble.warp import Warp
 from cemjax.model.architecture import Architecture
-from cemjax.model.columns import Flat, Names
+from cemjax.model.columns import Flat, InputColumns, Names
 from cemjax.model.components import Components
+from cemjax.model.model import Labelled
+from cemjax.model.schema import Schema
+from cemjax.model.support import Link
 from cemjax.model.whitening import Inputs, Whitening
 
 
@@ -68,12 +71,12 @@ def pool(
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=["members", "log_weights", "shrinkage", "background", "whitening", "warp"],
-    meta_fields=["flat"],
-    drop_fields=["names"],
+    data_fields=["members", "log_weights", "shrinkage", "background", "whitening", "warp", "link"],
+    meta_fields=["columns", "flat"],
+    drop_fields=["names", "schema"],
 )
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Ensemble:
+class Ensemble(Labelled):
     """A weighted average of K conditioned mixtures, and one broad Gaussian about their mean.
 
     The layout of the leaves is private.
@@ -90,26 +93,23 @@ class Ensemble:
     background: Array
     whitening: Whitening
     warp: Warp
+    columns: InputColumns = InputColumns()
     flat: Flat = Flat()
     names: Names = Names()
+    schema: Schema | None = None
+    link: Link | None = None
 
     @property
     def n_members(self) -> int:
         return self.log_weights.shape[-1] - 1
 
     @property
-    def n_inputs(self) -> int:
-        return self.whitening.x.scale.shape[-1]
-
-    @property
-    def n_outputs(self) -> int:
-        return self.whitening.y.scale.shape[-1]
-
-    @property
     def architecture(self) -> Architecture:
-        gates = self.members.components.gates
+        experts, gates = self.members.components
         n_components = self.n_members * gates.coefficients.shape[-2] + 1
-        return Architecture(n_components, self.n_inputs, self.n_outputs, type(gates))
+        return Architecture(
+            n_components, self.n_inputs, self.n_outputs, type(gates), type(experts), self.columns
+        )
 
     @property
     def factor(self) -> Array:

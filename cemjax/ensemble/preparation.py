@@ -1,5 +1,7 @@
 """Everything that the members of one ensemble share: units, warp, shuffled rows and folds."""
 
+from typing import NamedTuple
+
 import jax
 import numpy as np
 
@@ -17,16 +19,17 @@ from cemjax.ensemble.members import SharedRows
 from cemjax.ensemble.model import expand
 from cemjax.ensemble.warp import Warp
 from cemjax.fitting.options import read_prior
-from cemjax.fitting.reports import report_outliers
 from cemjax.fitting.sources import DeviceRows
 from cemjax.model.architecture import Architecture
+from cemjax.model.columns import InputColumns
 from cemjax.model.components import ResolvedPrior
+from cemjax.model.experts import DiagonalExperts, Experts
 from cemjax.model.gates import FullGates, LinearGates
-from cemjax.model.whitening import Inputs, Whitening
+from cemjax.model.whitening import Inputs
 from cemjax.preparation.outliers import far_when_whitened
 from cemjax.preparation.priors import resolve_prior
 from cemjax.preparation.regression import count_used
-from cemjax.preparation.scaling import choose_preprocessing
+from cemjax.preparation.scaling import Preprocessing, choose_preprocessing
 from cemjax.preparation.starts import Starter
 
 ENOUGH_HELD_OUT = 800
@@ -37,20 +40,27 @@ MOST_SCORED = 8192
 MOST_INPUTS_FOR_FULL_GATES = 32
 
 
-def prepare(
-    data: Data, group_of: np.ndarray | None, rng: np.random.Generator, tick: Tick
-) -> tuple[MemberFitter, Whitening, Warp]:
+class Setup(NamedTuple):
+    fitter: MemberFitter
+    preprocessing: Preprocessing
+    warp: Warp
+    log_jacobian: float  # what the held-out rows' mean score gains in the user's units
+
+
+def prepare(data: Data, group_of: np.ndarray | None, rng: np.random.Generator, tick: Tick) -> Setup:
     """`group_of` numbers the group of each row, if the user gave groups."""
     origin, n_inputs = choose_origin(data), data.n_inputs
     rows = pack([data], origin, data.n_rows)
     summary = DeviceRows(rows, data=(data, origin)).summarize()
-    gates = FullGates if n_inputs <= MOST_INPUTS_FOR_FULL_GATES else LinearGates
-    architecture = Architecture(1, n_inputs, data.n_outputs, gates)
+    columns = InputColumns(indicators=data.schema.indicators if data.schema else ())
+    is_narrow = n_inputs - len(columns.indicators) <= MOST_INPUTS_FOR_FULL_GATES
+    experts = DiagonalExperts if data.is_coarse and data.n_outputs > 1 else Experts
+    kinds = FullGates if is_narrow else LinearGates, experts, columns
+    architecture = Architecture(1, n_inputs, data.n_outputs, *kinds)
     preprocessing, centred = cast(choose_preprocessing(architecture, summary, origin), data.dtype)
-    report_outliers([data], origin, preprocessing.outliers)
     whitening, sample = preprocessing.whitening, preprocessing.apply(centred)
     warp = Warp.from_sample(sample.replace(x=whitening.x.standardize(centred.x)))
-    rows = Rows(expand(whitening, warp, rows.x), whitening.y.standardize(rows.y), rows.weights)
+    rows = rows.whitened(whitening).replace(x=expand(whitening, warp, rows.x))
     bases = _bases(architecture, rows.replace(x=rows.x[1 + n_inputs :]))
 
     counts = preprocessing.weight_scale * rows.counts
@@ -67,6 +77,12 @@ def prepare(
     n_rows, capacity = len(order), bucket(len(order))
     rows = rows.map(lambda leaf: np.pad(leaf[:, numbers[order]], ((0, 0), (0, capacity - n_rows))))
     fold_of = np.pad(fold_of, (0, capacity - n_rows), constant_values=N_FOLDS)
+    n_scored, log_jacobian = min(capacity, MOST_SCORED), whitening.y.log_jacobian
+    if rows.observed:  # without it, links that differ only in their curves share programs
+        held = np.where(fold_of < N_FOLDS, rows.counts, 0)[:n_scored]
+        log_jacobian += np.average(rows.observed.log_jacobian[0, :n_scored], weights=held)
+        rest = rows.observed._replace(log_jacobian=0 * rows.observed.log_jacobian)
+        rows = rows.replace(observed=rest if data.is_coarse else None)
     shared = SharedRows(
         jax.device_put(cast(rows, data.dtype)), np.int32(n_rows), fold_of, whitening.gate_limit
     )
@@ -76,12 +92,8 @@ def prepare(
         architecture._replace(n_components=largest),
         _prior(architecture, sample, preprocessing.variances, n_rows),
     )
-    n_scored = min(capacity, MOST_SCORED)
-    return (
-        MemberFitter(shared, bases, architecture, prior, n_scored, rng, tick),
-        whitening.completed(),
-        warp,
-    )
+    fitter = MemberFitter(shared, bases, architecture, prior, n_scored, rng, tick)
+    return Setup(fitter, preprocessing, warp, log_jacobian)
 
 
 def _bases(architecture: Architecture, warped: Rows) -> np.ndarray:

@@ -34,6 +34,9 @@ MUTATION = [         0.7,       0.5,    0.5,   0.5,      0.25,  0.5]  # in decad
 MARGINAL_INDEX = 0
 """Where the `first_round` has the recipe that ignores x."""
 
+PILOTS = np.array([1, 4, 6])
+"""Where it has a line, a smooth mixture and a sharp one."""
+
 
 def largest_size(n_rows: float, n_inputs: int) -> int:
     """A power of two that leaves each expert a few rows for each slope, and is quick to fit."""

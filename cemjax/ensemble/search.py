@@ -1,5 +1,7 @@
 """Choosing members: rounds of fits that are scored on held-out rows, weighted, and bred from."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -7,6 +9,7 @@ from cemjax._backend.trees import concatenate, take
 from cemjax.ensemble import calibration, recipes
 from cemjax.ensemble.fitter import N_FOLDS, MemberFitter, Round
 from cemjax.ensemble.recipes import Recipe
+from cemjax.fitting.statistics import LOG_BACKGROUND_WEIGHT
 
 N_ROUNDS = 3
 N_CALIBRATED = 10
@@ -17,12 +20,26 @@ N_STACKING_STEPS = 25
 """Stopping EM early keeps weight on near-equal members, which a few held-out rows cannot rank."""
 
 
-def search(fitter: MemberFitter, n_bred: int) -> tuple[Round, np.ndarray, np.ndarray]:
-    """All recipes tried, their weights, and each fold's information about the inputs."""
+def _held_out(fitter: MemberFitter) -> tuple[np.ndarray, ...]:
+    """The numbers of the rows that are scored, their folds and their weights."""
     held = np.flatnonzero(fitter.shared.fold_of[: fitter.n_scored] < N_FOLDS)
-    fold_of, counts = fitter.shared.fold_of[held], np.asarray(fitter.shared.rows.counts)[held]
-    folds, n_inputs = np.unique(fold_of), fitter.bases.shape[1]
-    information = np.broadcast_to(np.eye(n_inputs), (len(folds), 2, n_inputs, n_inputs))
+    return held, fitter.shared.fold_of[held], np.asarray(fitter.shared.rows.counts)[held]
+
+
+def pilot_score(fitter: MemberFitter) -> float:
+    """The mean held-out log-likelihood of a few recipes together, to compare links by."""
+    held, fold_of, counts = _held_out(fitter)
+    few = take(recipes.first_round(fitter.largest), recipes.PILOTS)
+    scores = fitter.fit(few, np.unique(fold_of), None).fits.log_likelihood[:, fold_of, held]
+    scores = np.fmax(scores, LOG_BACKGROUND_WEIGHT)  # so that no one row decides
+    pooled = np.log(stack(scores, counts) @ np.exp(scores.astype(np.float64)))
+    return float(np.average(pooled, weights=counts))
+
+
+def search(fitter: MemberFitter, n_bred: int) -> tuple[Round, np.ndarray, Any]:
+    """All recipes tried, their weights, and each fold's information about the inputs."""
+    held, fold_of, counts = _held_out(fitter)
+    folds, n_inputs, information = np.unique(fold_of), fitter.bases.shape[1], None
     batch: Recipe = recipes.first_round(fitter.largest)
     rounds = []
     for _ in range(N_ROUNDS):
@@ -33,7 +50,7 @@ def search(fitter: MemberFitter, n_bred: int) -> tuple[Round, np.ndarray, np.nda
         sound = errors <= WORST_ERROR * np.nanmin(errors)
         shares = np.zeros(len(sound))
         shares[sound] = stack(tried.fits.log_likelihood[:, fold_of, held][sound], counts)
-        information = _pooled_information(fitter.bases, tried, shares)
+        information = _pooled_information(fitter, tried, shares)
         parents = take(tried.recipes, recipes.draw(shares, n_bred))
         batch = recipes.mutate(fitter.rng, parents, fitter.largest)
     # With about as many inputs as rows, held-out rows say little; lean on y's marginal.
@@ -77,14 +94,17 @@ def stack(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return weights
 
 
-def _pooled_information(bases: np.ndarray, fitted: Round, weights: np.ndarray) -> np.ndarray:
+def _pooled_information(fitter: MemberFitter, fitted: Round, weights: np.ndarray) -> np.ndarray:
     """(F, 2, Dx, Dx): what the members of each fold found, about plain and about warped inputs."""
     warped = fitted.recipes.warped.astype(int)
-    stretch = fitted.fits.member.projection @ np.linalg.pinv(bases)[warped][:, None]
+    stretch = fitted.fits.member.projection @ np.linalg.pinv(fitter.bases)[warped][:, None]
     found = np.nan_to_num(stretch.mT @ fitted.fits.information.astype(np.float64) @ stretch)
 
     def unit(matrices: np.ndarray) -> np.ndarray:
         return matrices / (np.linalg.diagonal(matrices).mean(-1)[..., None, None] + 1e-30)
 
+    # Indicators are stretched apart from the other inputs, which gates may multiply.
+    is_indicator = np.arange(found.shape[-1])[::-1] < fitter.architecture.n_gate_indicators
+    found *= is_indicator[:, None] == is_indicator
     shares = (weights + 1e-6) * (warped == np.arange(2)[:, None])
     return unit(np.einsum("wr,rfij->fwij", shares, unit(found)))

@@ -93,7 +93,7 @@ def measure(
     moments = trial is None and method.needs_moments(memory)
 
     def of_block(block: Rows) -> Statistics:
-        terms = components.evaluate(block.x, block.y, block.counts, beta)
+        terms = components.evaluate(block, beta)
         statistics = block_statistics(components, terms, block.weights, moments, method.exact)
         return statistics._replace(extra=method.extra_sums(memory, components, terms))
 

@@ -1,5 +1,7 @@
 """`fit_many`: a fit for each of many data sets, in one call."""
 
+import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -10,16 +12,20 @@ from jax.typing import ArrayLike
 
 from cemjax._backend.hardware import bucket
 from cemjax._backend.progress import progress_bar
-from cemjax._backend.trees import take, under_trace
+from cemjax._backend.trees import cast, take, under_trace
 from cemjax.data.checks import Data, read, require_alike
+from cemjax.data.encoding import schema_for
 from cemjax.data.packing import choose_origin, pack
 from cemjax.data.rows import MESH_AXIS, Rows
+from cemjax.data.targets import choose_link, in_latent, read_support, with_support
 from cemjax.fitting import batching
 from cemjax.fitting.batching import Batch, Group
 from cemjax.fitting.options import Options, StaticOptions, TracedOptions, read_options
 from cemjax.fitting.reports import report_outliers
 from cemjax.fitting.result import FitResult
 from cemjax.fitting.status import Status, warn_unless_converged
+from cemjax.model.schema import Schema
+from cemjax.model.support import Link
 
 
 def fit_many(
@@ -58,20 +64,24 @@ def fit_many(
     """
     if validation is not None and len(validation) != 2:
         raise ValueError("validation must be a pair (xs, ys).")
-    parts = [_Sets(xs, ys, weights)]
-    parts += [] if validation is None else [_Sets(*validation, None, held_out=True)]
+    each_weight = itertools.repeat(None) if weights is None else weights
+    listed = list(zip(xs, each_weight)) if isinstance(xs, list | tuple) else []
+    schema = schema_for(listed, options.get("init"))
+    parts = [_Sets(xs, ys, weights, schema)]
+    parts += [] if validation is None else [_Sets(*validation, None, schema, held_out=True)]
     first, n_sets = parts[0].layout, len(parts[0])
     for part in parts[1:]:
         require_alike("validation", part.layout, first)
         if len(part) != n_sets:
             raise ValueError(f"validation must have {n_sets} sets, like xs; got {len(part)}.")
-    origins = parts[0].origins()
+    link = _make_latent(parts, options)
+    first, origins = parts[0].layout._replace(link=link), parts[0].origins()
     static, traced = read_options(
         key, first, n_components, options, origins, stops_early=len(parts) > 1, batched=True
     )
     traced = batching.with_batch_axis(traced, n_sets)
     if under_trace(traced) or any(part.stays_on_device for part in parts):
-        return _in_one_program(static, traced, parts, batch_size).labelled(first.flat, first.names)
+        return _in_one_program(static, traced, parts, batch_size).labelled(first)
 
     lengths = np.array([part.lengths for part in parts]).sum(0).astype(np.int32)
     capacities = np.array([bucket(length) for length in lengths.tolist()])
@@ -101,13 +111,15 @@ def fit_many(
         training, *held_out = (part[index] for part in parts)
         report_outliers([training], origins[index], take(outliers, index), held_out, where)
     warn_unless_converged(result.status)
-    return jax.device_put(result).labelled(first.flat, first.names)
+    return jax.device_put(result).labelled(first)
 
 
 class _Sets:
     """Data sets with the same columns, stacked or listed."""
 
-    def __init__(self, xs: Any, ys: Any, weights: Any, held_out: bool = False) -> None:
+    def __init__(
+        self, xs: Any, ys: Any, weights: Any, schema: Schema | None, held_out: bool = False
+    ) -> None:
         self.stack: Data | None = None
         self.listed: list[Data] = []
         given = [each for each in (xs, ys, weights) if each is not None]
@@ -117,17 +129,22 @@ class _Sets:
                     "xs, ys and weights must have the same number of sets; "
                     f"got {[len(each) for each in given]}."
                 )
-            for index, rows in enumerate(zip(*given)):
+            for index, (x, y, *counts) in enumerate(zip(*given)):
                 try:
-                    self.listed.append(read(*rows, held_out=held_out))
+                    self.listed.append(
+                        read(x, y, counts[0] if counts else None, schema, held_out=held_out)
+                    )
                 except ValueError as error:
                     raise ValueError(f"In set {index}: {error}") from None
                 require_alike(f"set {index}", self.listed[-1], self.listed[0])
         else:
-            self.stack = read(xs, ys, weights, stacked=True, held_out=held_out)
+            self.stack = read(xs, ys, weights, schema, stacked=True, held_out=held_out)
         if len(self) == 0:
             raise ValueError("xs and ys hold no data sets.")
-        self.layout = self.stack or max(self.listed, key=lambda data: data.dtype.itemsize)
+
+    @property
+    def layout(self) -> Data:
+        return self.stack or max(self.listed, key=lambda data: data.dtype.itemsize)
 
     def __len__(self) -> int:
         return len(self.listed) if self.stack is None else len(self.stack.x)
@@ -135,7 +152,9 @@ class _Sets:
     def __getitem__(self, index: Any) -> Data:
         if self.stack is None:
             return self.listed[index]
-        return self.stack.map(lambda array: array[index])
+        return self.stack.map(lambda array: array[index])._replace(
+            link=take(self.stack.link, index)
+        )
 
     @property
     def stays_on_device(self) -> bool:
@@ -148,6 +167,29 @@ class _Sets:
     def origins(self) -> np.ndarray:
         origins = [choose_origin(data) for data in self.listed or [self.layout]]
         return np.reshape(origins, (len(self), -1)).astype(self.layout.dtype)
+
+
+def _make_latent(parts: Sequence[_Sets], options: Options) -> Link | None:
+    """Give each set the latent y that it would have alone. Returns their stacked links."""
+    if all(part.stack is not None for part in parts):
+        stacks = with_support([part.layout for part in parts], options, strict=False)
+        for part, stack in zip(parts, stacks):
+            part.stack = stack
+        return stacks[0].link
+    has_intervals = any(data.y_high is not None for p in parts for data in p.listed or [p.layout])
+    if read_support(options) is None and not has_intervals:
+        return None
+    sets = [[part[index] for part in parts] for index in range(len(parts[0]))]
+    links = [choose_link(pieces, options) for pieces in sets]
+    censors = any(link and link.censors for link in links)
+    links = [link and dataclasses.replace(link, censors=censors) for link in links]
+    for number, part in enumerate(parts):
+        part.stack = None
+        part.listed = [
+            in_latent(pieces[number], link, has_intervals, strict=False)
+            for pieces, link in zip(sets, links)
+        ]
+    return cast(jax.tree.map(lambda *leaves: np.stack(leaves), *links), parts[0].layout.dtype)
 
 
 def _in_one_program(

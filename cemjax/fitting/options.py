@@ -1,5 +1,6 @@
 """Checking a fit's options, and splitting them into what is compiled and what is traced."""
 
+import dataclasses
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypedDict
@@ -16,13 +17,15 @@ from cemjax._backend.keys import Key, read_key
 from cemjax._backend.trees import cast, is_traced
 from cemjax.data.checks import Data, require_alike
 from cemjax.data.rows import MESH_AXIS
+from cemjax.data.targets import require_independent
 from cemjax.methods import choose_method
 from cemjax.methods.base import Method
 from cemjax.model.architecture import Architecture
-from cemjax.model.columns import Flat, InputColumns, Names, find_columns
-from cemjax.model.experts import COVARIANCES, CovarianceKind
+from cemjax.model.columns import Flat, InputColumns, find_columns
+from cemjax.model.experts import COVARIANCES, CovarianceKind, TailKind
 from cemjax.model.gates import GATES, GateKind
 from cemjax.model.model import Model
+from cemjax.model.support import Support
 from cemjax.preparation.priors import DEFAULT, Prior
 
 MAX_ITER = 1000
@@ -34,6 +37,8 @@ class Options(TypedDict, total=False):
 
     gate: GateKind | None
     covariance: CovarianceKind | None
+    tails: TailKind | None
+    support: Support | None
     gate_inputs: Any
     expert_inputs: Any
     method: Any
@@ -117,13 +122,15 @@ def read_options(
     n_init = options.get("n_init")
     searches = n_init is None and init is None and anneal is None
     n_init = 1 if n_init is None else count("n_init", n_init)
-    init = None if init is None else _read_init(init, data, n_components)
+    start = None if init is None else _read_init(init, data, n_components)
     architecture = _read_architecture(data, n_components, options, init)
     if mesh is not None and not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must be a jax.sharding.Mesh; got {type(mesh).__name__}.")
     static = StaticOptions(
         architecture,
-        choose_method(options.get("method", "accelerated"), architecture),
+        choose_method(
+            options.get("method", "accelerated"), architecture, data.observed is not None
+        ),
         count("max_iter", options.get("max_iter", MAX_ITER), least=0),
         hardware.current(),
         n_init=n_init if init is None else 1,
@@ -139,7 +146,7 @@ def read_options(
         _read_number("anneal", 1.0 if anneal is None else anneal, data.dtype),
         np.int32(n_components),
         origin,
-        init,
+        start,
     )
     if traced.tol.ndim or traced.anneal.ndim:
         raise ValueError("tol and anneal must be single numbers.")
@@ -189,7 +196,7 @@ def _read_init(init: Any, data: Data, n_components: int) -> Model:
             f"init has {init.n_components} components, but n_components is {n_components}."
         )
     require_alike("data to go with init", data, init)
-    init = init.labelled(Flat(), Names())
+    init = dataclasses.replace(init, flat=Flat(), link=None)  # which would only force a compile
     return cast(init if is_traced(init) else jax.device_get(init), data.dtype)
 
 
@@ -201,24 +208,32 @@ def _read_architecture(
     def asked(name: str, default: Any) -> Any:
         return getattr(init, name, default) if options.get(name) is None else options[name]
 
-    def kind(name: str, kinds: Mapping[str, Any]) -> Any:
-        if (chosen := asked(name, "full")) not in list(kinds):
+    def kind(name: str, kinds: Mapping[str, Any], default: str = "full") -> Any:
+        if (chosen := asked(name, default)) not in list(kinds):
             raise ValueError(f"{name} must be one of {list(kinds)}; got {chosen!r}.")
         return kinds[chosen]
 
     def columns(name: str) -> tuple[int, ...] | None:
         if (chosen := asked(name, None)) is None:
             return None
-        found = find_columns(name, chosen, data.n_inputs, data.names.x)
+        if options.get(name) is None:
+            return getattr(init.columns, name.replace("_input", ""))  # type: ignore[union-attr]
+        width = len(data.schema.codings) if data.schema else data.n_inputs
+        found = find_columns(name, chosen, width, data.names.x)
+        found = data.schema.inputs_of(found) if data.schema else found
         return None if len(found) == data.n_inputs else tuple(sorted(found))
 
+    needs_diagonal = data.is_coarse and data.n_outputs > 1
+    indicators = (data.schema or (init and init.columns) or InputColumns()).indicators
     architecture = Architecture(
         n_components,
         data.n_inputs,
         data.n_outputs,
         kind("gate", GATES),
-        kind("covariance", COVARIANCES),
-        InputColumns(columns("expert_inputs"), columns("gate_inputs")),
+        kind("covariance", COVARIANCES, "diagonal" if needs_diagonal else "full"),
+        InputColumns(columns("expert_inputs"), columns("gate_inputs"), indicators),
+        kind("tails", {"gaussian": False, "heavy": True}, "gaussian"),
     )
+    require_independent(data, architecture)
     architecture.check_limits()
     return architecture

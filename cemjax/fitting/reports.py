@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from cemjax._backend.warnings import StrayRowWarning, warn
 from cemjax.data.checks import Data
-from cemjax.fitting.status import StrayRowWarning, warn
 from cemjax.model.columns import labels
+from cemjax.model.schema import input_names
 from cemjax.preparation.outliers import OutlierLimits
 
 MOST_NAMED = 10
@@ -37,7 +38,7 @@ def _strays(pieces: Iterable[Data], origin: np.ndarray, limits: OutlierLimits) -
     middle, n_rows = origin + limits.middle.astype(np.float64), 0
     counts, firsts = np.zeros(len(middle), int), [list[tuple[str, str]]() for _ in middle]
     for piece in (piece for piece in pieces if not piece.stays_on_device):
-        columns = labels("x", piece.n_inputs, piece.names.x)
+        columns = labels("x", piece.n_inputs, input_names(piece))
         columns += labels("y", piece.n_outputs, piece.names.y)
         n_rows, present = n_rows + piece.present.sum(), piece.present
         for column, values in enumerate([*piece.x.T, *piece.y.T]):
@@ -46,7 +47,8 @@ def _strays(pieces: Iterable[Data], origin: np.ndarray, limits: OutlierLimits) -
             for row in far[: MOST_NAMED + 1 - len(firsts[column])]:
                 number = piece.first_row + row if piece.numbers is None else piece.numbers[row]
                 name = f"{'validation ' * piece.held_out}row {number}"
-                firsts[column].append((name, f"({columns[column]} = {values[row]:.6g})"))
+                value = piece.as_given(row)[column]
+                firsts[column].append((name, f"({columns[column]} = {value:.6g})"))
         # Codes for a gap are commoner among inputs.
         most = [max(10, n_rows / 50)] * piece.n_inputs + [10] * piece.n_outputs
     few = itertools.compress(firsts, counts <= most) if n_rows else ()

@@ -14,7 +14,6 @@ from cemjax.fitting.loop import EMPTY, Problem, State
 from cemjax.fitting.options import StaticOptions
 from cemjax.fitting.status import Status
 from cemjax.fitting.summary import Summary, summarize_fit
-from cemjax.model.columns import Flat, Names
 from cemjax.model.gates import Gates
 from cemjax.model.model import Model
 from cemjax.model.parameters import Joint, join
@@ -83,9 +82,9 @@ class FitResult:
             raise ValueError("summary describes one fit. Take one from the batch: result[i].")
         return summarize_fit(self)
 
-    def labelled(self, flat: Flat, names: Names) -> Self:
-        """With the layout and column names of the data attached to the model."""
-        return dataclasses.replace(self, model=self.model.labelled(flat, names))
+    def labelled(self, like: Any) -> Self:
+        """With the columns and the link of some data attached to the model."""
+        return dataclasses.replace(self, model=self.model.labelled(like))
 
     def __len__(self) -> int:
         return len(self.status)
@@ -98,7 +97,7 @@ class FitResult:
         if is_traced(self):
             return jax.tree.map(lambda leaf: leaf[index], self)
         chosen = jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf)[index], self))
-        return chosen.labelled(self.model.flat, self.model.names)
+        return chosen.labelled(dataclasses.replace(self.model, link=chosen.model.link))
 
     def __repr__(self) -> str:
         if not isinstance(self.status, Array | np.ndarray) or is_traced(self):
@@ -119,12 +118,19 @@ def finish(static: StaticOptions, problem: Problem, state: State, closed: Array)
     gates = held
     if static.method.models_inputs:
         gates = static.architecture.gates.from_quadratic(held.quadratic)
-    elif static.method.penalizes_gates and not held.shares_sigma:
+    elif static.method.penalizes_gates and not held.shares_sigma.all():
         # As bells, the gates export as they are, so Q between a model and its export is zero.
         gates = held.replace(
             held.coefficients - about_mean(held.coefficients, active)[1]
         ).narrowed()
-    model = Model(experts, gates, units.whitening.completed(), closed, static.architecture.columns)
+    model = Model(
+        experts,
+        gates,
+        units.whitening.completed(),
+        closed,
+        units.aliases,
+        static.architecture.columns,
+    )
 
     jacobian = units.whitening.y.log_jacobian
     gained = jacobian + units.log_volume if static.method.models_inputs else jacobian
@@ -134,7 +140,7 @@ def finish(static: StaticOptions, problem: Problem, state: State, closed: Array)
 
     emptied = (state.status == Status.CONVERGED) & (active & (counts < EMPTY)).any()
     status = xp.where(emptied, np.int32(Status.EMPTY_COMPONENT), state.status)
-    deviance = -2 * n_rows * scores[0]
+    deviance, size = -2 * n_rows * scores[0], xp.asarray(model.n_parameters, n_rows.dtype)
     return FitResult(
         model=model,
         log_likelihood=scores[0],
@@ -149,8 +155,8 @@ def finish(static: StaticOptions, problem: Problem, state: State, closed: Array)
         converged=status <= Status.STOPPED_EARLY,
         shares=counts / counts.sum(),
         n_rows=n_rows,
-        bic=deviance + model.n_parameters * xp.log(n_rows),
-        aic=deviance + 2 * model.n_parameters,
+        bic=deviance + size * xp.log(n_rows),
+        aic=deviance + 2 * size,
         is_map=problem.is_map,
         _bounded_score=scores[2] if len(scores) > 1 else None,
         _joint_gates=held if static.method.models_inputs else None,

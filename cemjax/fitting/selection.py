@@ -12,8 +12,10 @@ from cemjax._backend.keys import read_key
 from cemjax._backend.progress import progress_bar
 from cemjax._backend.trees import take
 from cemjax.data.checks import Data, read_on_host
+from cemjax.data.encoding import schema_for
 from cemjax.data.folds import number_groups, random_folds
 from cemjax.data.packing import choose_origin, pack
+from cemjax.data.targets import with_support
 from cemjax.fitting import batching
 from cemjax.fitting.batching import Batch, Group
 from cemjax.fitting.options import Options, count, read_options
@@ -71,7 +73,7 @@ def cross_validate(
         groups: a label for each row. Random folds then keep each group together.
         **options: as for `fit`. A `mesh` splits the fits over its devices.
     """
-    data = read_on_host(x, y, weights)
+    data = _read(x, y, weights, options)
     sizes = np.array([count("n_components", size) for size in np.ravel(n_components).tolist()])
     if len(sizes) == 0:
         raise ValueError("n_components must list at least one candidate.")
@@ -133,11 +135,12 @@ def bootstrap(
     Returns:
         A batched result; `result.model.parameters()` has a leading axis of `n_resamples`.
     """
-    data, n_resamples = read_on_host(x, y, weights), count("n_resamples", n_resamples)
+    n_resamples, options["init"] = count("n_resamples", n_resamples), model
     if not isinstance(model, Model):
         raise ValueError(
             f"model must be a Model, such as result.model; got {type(model).__name__}."
         )
+    data = _read(x, y, weights, options)
     group_of, n_groups = number_groups(data, groups)
     shared, host_key = _SharedRows(key, data, batch_size), read_key(key)
 
@@ -145,13 +148,20 @@ def bootstrap(
         draws = host_key.generator(index).integers(n_groups, size=n_groups)
         return np.bincount(draws, minlength=n_groups)[group_of][None]
 
-    sizes, options["init"] = np.full(n_resamples, model.n_components), model
+    sizes = np.full(n_resamples, model.n_components)
     fits = shared.group(np.arange(n_resamples), sizes, n_resamples, resample, options)
     with progress_bar(progress, "fits", n_resamples) as tick:
         result, outliers = batching.run_groups([fits], tick, options.get("mesh") is None)
     shared.report(outliers)
     warn_unless_converged(result.status)
-    return jax.device_put(result).labelled(data.flat, data.names)
+    link = jax.tree.map(lambda leaf: np.tile(leaf, (n_resamples, 1)), data.link)
+    return jax.device_put(result).labelled(data._replace(link=link))
+
+
+def _read(x: Any, y: Any, weights: Any, options: Options) -> Data:
+    """All the fits share one schema and one link, so that their scores and parameters compare."""
+    data = read_on_host(x, y, weights, schema_for([(x, weights)], options.get("init")))
+    return with_support([data], options)[0]
 
 
 class _SharedRows:

@@ -13,8 +13,10 @@ from cemjax._backend.progress import progress_bar
 from cemjax._backend.threads import one_blas_thread
 from cemjax._backend.trees import is_traced, under_trace
 from cemjax.data.checks import Data, read, read_validation, require_rows
+from cemjax.data.encoding import schema_for
 from cemjax.data.packing import choose_origin, pack
 from cemjax.data.rows import Rows
+from cemjax.data.targets import with_support
 from cemjax.fitting.options import Options, StaticOptions, TracedOptions, read_options
 from cemjax.fitting.reports import report_outliers
 from cemjax.fitting.result import FitResult
@@ -47,8 +49,8 @@ def fit(
 
     Args:
         key: a JAX key or an integer seed.
-        x: (N, Dx) or (N,).
-        y: (N, Dy) or (N,).
+        x: (N, Dx) or (N,). A table may have text, categories and gaps.
+        y: (N, Dy) or (N,); or an `Interval` of two such.
         weights: (N,) row counts. A row of weight 0 is absent, whatever it holds. Weights that
             average less than 1 are scaled up to average 1.
         validation: rows (x, y) by which to stop early, and to choose the iteration and start.
@@ -57,8 +59,10 @@ def fit(
     Keyword Args:
         gate: "full" (the default), "diagonal", "linear" or "constant".
         covariance: of the experts: "full" (the default), "diagonal", or "tied", one for all.
+        tails: of the experts: "gaussian" (the default) or "heavy".
+        support: a `Support` that bounds y or puts it on a grid; by default the whole line.
         gate_inputs, expert_inputs: the columns of x that each part reads, by position or name;
-            by default all. With `init`, these four options default to its own.
+            by default all. With `init`, these six options default to its own.
         method: "accelerated" (the default), "cem", "thesis", "em", or an optax optimiser.
         prior: by default `Prior()`. "thesis" and "em" ignore its gate terms.
         n_init: how many starts to run to the end, of which the best is returned. By default there
@@ -81,23 +85,23 @@ def fit(
         >>> np.sort(result.model.parameters().Gamma.ravel()).round(1)
         array([-1.,  1.])
     """
-    return fit_data(key, read(x, y, weights), n_components, validation, progress, **options)
+    return fit_data(
+        key, read_rows(x, y, weights, validation, options), n_components, progress, **options
+    )
 
 
 def fit_data(
     key: ArrayLike,
-    data: Data,
+    pieces: Sequence[Data],
     n_components: Any,
-    validation: Any = None,
     progress: bool | None = None,
     **options: Unpack[Options],
 ) -> FitResult:
-    """`fit`, for rows that have been `read`."""
-    pieces = [data, *read_validation(validation, data)]
+    """`fit`, for what `read_rows` gives."""
     static, traced = _read(key, pieces, n_components, options)
     with progress_bar(progress, "passes") as tick:
         solution = _with_source(solve, static, traced, pieces, tick)
-    return conclude(solution, data, pieces[:1], pieces[1:], traced.origin)
+    return conclude(solution, pieces[0], pieces[:1], pieces[1:], traced.origin)
 
 
 def initialize(
@@ -114,14 +118,13 @@ def initialize(
     Where `fit` would search among starts, finding it costs a whole fit. With `n_init`, it is the
     first start, and costs no passes.
     """
-    data = read(x, y, weights)
+    [data] = read_rows(x, y, weights, None, options)
     static, traced = _read(key, [data], n_components, options)
-    model = jax.device_put(_with_source(first_start, static, traced, [data]))
-    return model.labelled(data.flat, data.names)
+    return jax.device_put(_with_source(first_start, static, traced, [data])).labelled(data)
 
 
 def conclude(
-    solution: Solution, layout: Data, pieces: Iterable[Data], held_out: list[Data], origin: Any
+    solution: Solution, layout: Data, pieces: Iterable[Data], held_out: Sequence[Data], origin: Any
 ) -> FitResult:
     """Say what the user should know of one fit. `pieces` are read only to name far rows."""
     result = solution.result
@@ -131,16 +134,21 @@ def conclude(
         report_outliers(pieces, origin, jax.tree.map(np.asarray, solution.outliers), held_out)
         warn_unless_converged(result.status)
         result = result if isinstance(result.status, jax.Array) else jax.device_put(result)
-    return result.labelled(layout.flat, layout.names)
+    return result.labelled(layout)
+
+
+def read_rows(x: Any, y: Any, weights: Any, validation: Any, options: Options) -> list[Data]:
+    """The training rows and any to validate on, encoded, checked and with latent y."""
+    data = read(x, y, weights, schema_for([(x, weights)], options.get("init")))
+    require_rows(data)
+    return with_support([data, *read_validation(validation, data)], options)
 
 
 def _read(
     key: ArrayLike, pieces: Sequence[Data], n_components: int, options: Options
 ) -> tuple[StaticOptions, TracedOptions]:
     origin = choose_origin(pieces[0])
-    both = read_options(key, pieces[0], n_components, options, origin, stops_early=len(pieces) > 1)
-    require_rows(pieces[0])
-    return both
+    return read_options(key, pieces[0], n_components, options, origin, stops_early=len(pieces) > 1)
 
 
 def _with_source(

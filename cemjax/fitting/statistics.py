@@ -47,6 +47,8 @@ def block_statistics(
     log_likelihood = matmul(weights, terms.log_likelihood)
     if len(weights) > 1:
         background = LOG_BACKGROUND_WEIGHT - jnp.log(np.pi * (1 + jnp.square(terms.y))).sum(0)
+        if terms.observed:  # the background too is a density of latent y
+            background += terms.observed.log_jacobian[0]
         bounded = matmul(weights[1:], jnp.logaddexp(terms.log_likelihood, background))
         log_likelihood, weights = jnp.append(log_likelihood, bounded), weights[np.array([0, 1, 1])]
     return Statistics(weights.sum(-1), log_likelihood, expert_sums, gate_sums, *taken)

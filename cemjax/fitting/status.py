@@ -1,11 +1,11 @@
 """How a fit ended, and what to do about it."""
 
 import enum
-import sys
-import warnings
 
 import numpy as np
 from jax.typing import ArrayLike
+
+from cemjax._backend.warnings import ConvergenceWarning, warn
 
 
 class Status(enum.IntEnum):
@@ -47,22 +47,6 @@ _MESSAGES = {
         "out of range. To learn which, call fit on this one data set, outside jit."
     ),
 }
-
-
-class ConvergenceWarning(UserWarning):
-    """A fit ended without converging."""
-
-
-class StrayRowWarning(UserWarning):
-    """A few rows lie far from all others. They were fitted too, and may be errors."""
-
-
-def warn(message: str, category: type[Warning]) -> None:
-    """Warn, pointing at the first caller outside this package."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] == "cemjax":
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
 
 
 def warn_unless_converged(status: ArrayLike) -> None:

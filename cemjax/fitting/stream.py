@@ -4,15 +4,25 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, Unpack
 
+import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from cemjax._backend import hardware
 from cemjax._backend.progress import progress_bar
 from cemjax._backend.threads import in_parallel
-from cemjax.data.checks import Data, read, read_validation, require_alike, require_valid
+from cemjax.data.checks import (
+    Data,
+    read,
+    read_validation,
+    require_alike,
+    require_valid,
+)
+from cemjax.data.encoding import learn_schema, schema_for
 from cemjax.data.packing import choose_origin, pack, regroup
 from cemjax.data.rows import Rows
+from cemjax.data.tables import as_table
+from cemjax.data.targets import choose_link, in_latent, read_support
 from cemjax.fitting.loop import Problem, State
 from cemjax.fitting.options import Options, StaticOptions, read_options
 from cemjax.fitting.result import FitResult
@@ -30,6 +40,9 @@ _RESTART = (
     "Each call of batches() must yield the same rows from the beginning: make it a generator "
     "function, and not one that returns an iterator made earlier."
 )
+
+
+_NO_ROWS = f"batches() yielded no rows, or none with a positive weight. {_RESTART}"
 
 
 def fit_stream(
@@ -55,7 +68,7 @@ def fit_stream(
         raise ValueError(f"batches must be a function that takes no arguments. {_RESTART}")
     if options.get("mesh") is not None:
         raise ValueError("mesh does not apply to fit_stream, which runs on one device.")
-    source = Stream(batches, validation)
+    source = Stream(batches, validation, options)
     first, origin = source.first, source.origin
     static, traced = read_options(
         key, first, n_components, options, origin, stops_early=validation is not None
@@ -68,10 +81,12 @@ def fit_stream(
 class Stream(RowSource):
     """The user's batches as equal chunks, checked on every pass to be the same rows."""
 
-    def __init__(self, batches: Callable[[], Iterable[tuple[Any, ...]]], validation: Any) -> None:
+    def __init__(
+        self, batches: Callable[[], Iterable[tuple[Any, ...]]], validation: Any, options: Options
+    ) -> None:
         self._batches = batches
         self._fingerprint: tuple[int, int] | None = None
-        pieces = self._read()
+        pieces, held_out = self._survey(validation, options)
         seen, n_present = [], 0
         for piece in pieces:
             seen.append(piece)
@@ -80,13 +95,13 @@ class Stream(RowSource):
             if n_present >= ROWS_FOR_ORIGIN:
                 break
         if n_present == 0:
-            raise ValueError("batches() yielded no rows, or none with a positive weight.")
+            raise ValueError(_NO_ROWS)
         self._opened: Iterator[Data] | None = itertools.chain(seen, pieces)
         x = np.concatenate([each.x[each.present] for each in seen])
         y = np.concatenate([each.y[each.present] for each in seen])
         self.first = seen[0]._replace(x=x, y=y, weights=None)
         self.origin = choose_origin(self.first)
-        self.held_out = read_validation(validation, self.first)
+        self.held_out = list(map(self._latent, held_out))
         self.data = self.first, self.origin
 
     def map_chunks(self, function: Callable[[Rows], T]) -> Iterator[T]:
@@ -100,12 +115,37 @@ class Stream(RowSource):
 
         return from_host(static, problem, sweep)
 
-    def _read(self) -> Iterator[Data]:
-        n_rows, first = 0, None
-        for index, batch in enumerate(self._batches()):
+    def _survey(self, validation: Any, options: Options) -> tuple[Iterator[Data], list[Data]]:
+        """A pass for the schema of tables, and one for the link of a support. Opens the next."""
+        first, batches = _peek(self._checked())
+        self._schema = schema_for([], options.get("init"))
+        if self._schema is None and as_table("x", first[0]):
+            self._schema = learn_schema((x, weights) for x, _, weights in batches)
+            batches = self._checked()
+        layout, pieces = _peek(self._given(batches))
+        held_out = read_validation(validation, layout)
+        self._has_intervals = any(piece.y_high is not None for piece in [layout, *held_out])
+        self._link = choose_link(itertools.chain(pieces, held_out), options)
+        return self._read() if read_support(options) else map(self._latent, pieces), held_out
+
+    def _checked(self) -> Iterator[tuple[Any, ...]]:
+        for batch in self._batches():
             if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
                 raise ValueError("batches() must yield (x, y) or (x, y, weights).")
-            piece = read(*batch)._replace(first_row=n_rows)
+            yield (*batch, None)[:3]
+
+    def _latent(self, piece: Data) -> Data:
+        if piece.y_high is not None and not self._has_intervals:
+            raise ValueError("If any batch has an Interval for y, the first must.")
+        return in_latent(piece, self._link, self._has_intervals)
+
+    def _read(self) -> Iterator[Data]:
+        return map(self._latent, self._given(self._checked()))
+
+    def _given(self, batches: Iterable[tuple[Any, ...]]) -> Iterator[Data]:
+        n_rows, first = 0, None
+        for index, (x, y, weights) in enumerate(batches):
+            piece = read(x, y, weights, self._schema)._replace(first_row=n_rows)
             if piece.n_rows:
                 first = first or piece.rows(0, 0)
                 require_alike(f"batch {index}", piece, first)
@@ -150,10 +190,16 @@ class Stream(RowSource):
             )
 
 
+def _peek(items: Iterator[T]) -> tuple[T, Iterator[T]]:
+    if (first := next(items, None)) is None:
+        raise ValueError(_NO_ROWS)
+    return first, itertools.chain([first], items)
+
+
 def _checksum(rows: Rows, n_rows: int) -> int:
     """A hash of the rows that does not depend on their order."""
     mixed = np.zeros(n_rows, np.uint32)
-    for column in (*rows.x, *rows.y, *rows.weights):
+    for column in itertools.chain(*jax.tree.leaves(rows)):
         mixed += np.asarray(column[:n_rows], np.float32).view(np.uint32)
         mixed *= np.uint32(2654435761)
     mixed ^= mixed >> 15

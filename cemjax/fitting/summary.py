@@ -8,6 +8,7 @@ import numpy as np
 from cemjax.fitting.status import Status
 from cemjax.model.columns import labels
 from cemjax.model.model import Model
+from cemjax.model.noise import LADDER
 from cemjax.model.parameters import GaussianGates, Parameters
 
 
@@ -30,26 +31,61 @@ def _table(header: Sequence[str], titles: Sequence[str], values: np.ndarray) -> 
 
 def _gate_terms(model: Model, theta: Parameters, inputs: list[str]) -> tuple[list[str], np.ndarray]:
     """log(alpha Nhat) as a polynomial in x: its free terms' names, and (terms, M) coefficients."""
-    read = np.array([-1, *model.gate_inputs]) + 1
-    gates = model.gates.from_quadratic(GaussianGates(*theta[:3]).quadratic[:, read][..., read])
-    inputs = [inputs[column] for column in model.gate_inputs]
+    read = np.append(-1, model.columns.among(model.n_inputs)[1]) + 1
+    quadratic = GaussianGates(*theta[:3]).quadratic[:, read][..., read]
+    gates = model.gates.from_quadratic(quadratic, model.gates.n_indicators)
+    inputs = [inputs[column - 1] for column in read[1:]]
 
     def name(i: int, j: int) -> str:
         if i == 0:
             return inputs[j - 1] if j else "intercept"
         return f"{inputs[i - 1]}^2" if i == j else f"{inputs[i - 1]} * {inputs[j - 1]}"
 
-    return list(map(name, *gates.terms(gates.n_inputs))), gates.coefficients.T
+    # A product that only repeats other terms is folded into them.
+    (i, j), values, aliases = (
+        gates.own_terms,
+        gates.coefficients.T.copy(),
+        np.asarray(model.aliases),
+    )
+    origin, offset, scale = (np.asarray(field, np.float64)[read - 1] for field in model.whitening.x)
+    for k in np.flatnonzero(aliases[:, 0]):
+        a, b = (
+            origin[c] + offset[c] + scale[c] * root for c, root in zip((i[k], j[k]), aliases[k, 1:])
+        )
+        np.add.at(values, [0, i[k], j[k]], np.outer([-a * b, b, a], values[k]))
+    exists = aliases[:, 0] == 0
+    return list(map(name, i[exists], j[exists])), values[exists]
+
+
+def _latent_labels(model: Model) -> list[str]:
+    """What the experts describe, for each output."""
+    names = labels("y", model.n_outputs, model.names.y)
+    if model.link is None:
+        return names
+    at = model.link.beside(np.zeros(model.n_outputs))
+
+    def label(k: int, name: str) -> str:
+        above = f"{name} - {at.low[k]:g}".replace("- -", "+ ") if at.low[k] else name
+        below = f"{at.high[k]:g} - {name}"
+        if at.lower.curved[k] and at.upper.curved[k]:
+            return f"log({above}) - log({below})"
+        if at.is_curved[k]:
+            return f"log({above})" if at.lower.curved[k] else f"-log({below})"
+        is_coarse = at.lower.heaped[k] or at.upper.heaped[k] or at.step[k]
+        return f"{name}, before it is clipped or rounded" if is_coarse else name
+
+    return [label(k, name) for k, name in enumerate(names)]
 
 
 def summarize_fit(result: Any) -> Summary:
     """The report of one `FitResult`."""
     model, theta = result.model, result.model.parameters()
-    inputs = labels("x", model.n_inputs, model.names.x)
+    inputs = model.input_names
     header = [f"component {m}" for m in range(model.n_components)]
     shares = np.asarray(result.shares)
     estimate = "the MAP estimate" if result.is_map else "maximum likelihood"
     covariance = f"{model.covariance} covariances, " * (model.covariance != "full")
+    covariance += "heavy tails, " * (model.tails == "heavy")
     parts = [
         f"{model.n_components} components, {model.gate} gates, {covariance}"
         f"{model.n_parameters} free parameters, {float(result.n_rows):.8g} rows\n"
@@ -58,13 +94,18 @@ def summarize_fit(result: Any) -> Summary:
         f"BIC {float(result.bic):.6g}, AIC {float(result.aic):.6g}, evaluated at {estimate}",
         "Shares\n" + _table(header, ["share"], shares[None]),
     ]
-    read = list(model.expert_inputs)
-    for k, output in enumerate(labels("y", model.n_outputs, model.names.y)):
+    read = np.sort(model.columns.among(model.n_inputs)[0])
+    for k, output in enumerate(_latent_labels(model)):
         rows = np.column_stack(
             [theta.nu[:, k], theta.Gamma[:, k, read], np.sqrt(theta.Omega[:, k, k])]
         )
         terms = ["intercept", *(inputs[column] for column in read), "noise sd"]
         parts.append(f"Experts for {output}\n" + _table(header, terms, rows.T))
+    if model.experts.tails is not None:
+        scales = [f"{scale:g} times the noise sd" for scale in LADDER]
+        parts.append(
+            "Tails, as shares of the noise\n" + _table(header, scales, model.tail_weights.T)
+        )
     if model.n_components > 1:
         base = int(shares.argmax())
         terms, values = _gate_terms(model, theta, inputs)

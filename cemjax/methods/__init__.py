@@ -10,7 +10,7 @@ from cemjax.methods.thesis import Thesis
 from cemjax.model.architecture import Architecture
 
 
-def choose_method(method: Any, architecture: Architecture) -> Method:
+def choose_method(method: Any, architecture: Architecture, is_latent: bool) -> Method:
     named = {
         "accelerated": Accelerated(),
         "cem": Alternating(),
@@ -18,10 +18,11 @@ def choose_method(method: Any, architecture: Architecture) -> Method:
         "em": JointEM(architecture.gates.kind),
     }
     if isinstance(method, str) and method in named:
-        if method in ("thesis", "em") and not architecture.is_original:
+        if method in ("thesis", "em") and (is_latent or not architecture.is_original):
             raise ValueError(
-                f'method="{method}" knows only the original model: full covariances, gates that '
-                'are not diagonal, and all inputs for both. Use "accelerated" or "cem".'
+                f'method="{method}" knows only the original model: full Gaussian covariances, '
+                "gates that are not diagonal, all inputs for both, no categories or gaps, and no "
+                'support or intervals. Use "accelerated" or "cem".'
             )
         return named[method]
     if hasattr(method, "init") and hasattr(method, "update"):

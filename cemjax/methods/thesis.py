@@ -81,7 +81,7 @@ class Thesis(Method):
         h, surplus = statistics.experts.counts, statistics.gates.T
         gain = jnp.log((h + 1e-12) / (jnp.maximum(h - surplus[:, 0], 0) + 1e-12))
         # Sum (h - g) [1; x - mu][1; x - mu]', over twice the width.
-        surplus = symmetric(surplus, gates.n_inputs + 1, gates.terms(gates.n_inputs))
+        surplus = symmetric(surplus, gates.n_inputs + 1, gates.own_terms)
         centring = identity_like(surplus).at[:, 1:, 0].set(-mu)
         pull = sandwich(centring, surplus) / (2 * statistics.extra[:, None, None] + 1e-12)
         bells = GaussianGates(

@@ -2,9 +2,13 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
+from cemjax._backend.xp import Array
 from cemjax.model.columns import InputColumns
 from cemjax.model.experts import Experts
 from cemjax.model.gates import FullGates, Gates
+from cemjax.model.noise import LADDER
 
 MAX_INPUTS = 1024
 MAX_INPUTS_OF_FULL_GATES = 256
@@ -23,10 +27,21 @@ class Architecture(NamedTuple):
     gates: type[Gates]
     experts: type[Experts] = Experts
     columns: InputColumns = InputColumns()
+    heavy_tails: bool = False
 
     @property
     def n_gate_inputs(self) -> int:
         return self.n_inputs if self.columns.gates is None else len(self.columns.gates)
+
+    @property
+    def n_gate_indicators(self) -> int:
+        read, indicators = self.columns.gates, self.columns.indicators
+        return len(indicators if read is None else set(read) & set(indicators))
+
+    @property
+    def n_gaussians(self) -> int:
+        """In the mixture that answers a query."""
+        return self.n_components * (len(LADDER) if self.heavy_tails else 1)
 
     @property
     def shares_inputs(self) -> bool:
@@ -36,16 +51,29 @@ class Architecture(NamedTuple):
     @property
     def is_original(self) -> bool:
         """Whether this is a joint mixture of Eq. 7.13, conditioned."""
-        return self.experts is Experts and self.shares_inputs and self.columns.gates is None
+        is_plain = self.columns == InputColumns() and not self.heavy_tails
+        return self.experts is Experts and self.shares_inputs and is_plain
+
+    @property
+    def gate_terms(self) -> tuple[np.ndarray, ...]:
+        return self.gates.terms(self.n_gate_inputs, self.n_gate_indicators)
 
     @property
     def n_gate_terms(self) -> int:
-        return len(self.gates.terms(self.n_gate_inputs)[0])
+        return len(self.gate_terms[0])
+
+    def linear_gates(self, coefficients: Array) -> Gates:
+        return self.gates.from_linear(coefficients, self.n_gate_indicators)
+
+    def new_experts(self, coefficients: Array, factor: Array) -> Experts:
+        """Those nearest to Gaussians with (M, Dy, Dy) U."""
+        experts = self.experts.from_factor(coefficients, factor)
+        return experts.with_tails() if self.heavy_tails else experts
 
     @property
     def floats_per_row(self) -> int:
         """What a pass or a query holds for each row of a block."""
-        return self.n_inputs + self.n_gate_terms + self.n_components * (4 + 2 * self.n_outputs)
+        return self.n_inputs + self.n_gate_terms + self.n_gaussians * (4 + 2 * self.n_outputs)
 
     @property
     def floats_per_component(self) -> int:
@@ -62,9 +90,10 @@ class Architecture(NamedTuple):
 
     def check_limits(self) -> None:
         """Refuse, before anything is allocated, a model too large to fit."""
-        if self.gates is FullGates and self.n_gate_inputs > MAX_INPUTS_OF_FULL_GATES:
+        n_multiplied = self.n_gate_inputs - self.n_gate_indicators
+        if self.gates is FullGates and n_multiplied > MAX_INPUTS_OF_FULL_GATES:
             raise ValueError(
-                f"The gates read {self.n_gate_inputs} columns, over the limit of "
+                f"The gates read {n_multiplied} columns, over the limit of "
                 f'{MAX_INPUTS_OF_FULL_GATES} for full gates. Use gate="linear" (up to {MAX_INPUTS} '
                 "columns), or name fewer in gate_inputs."
             )

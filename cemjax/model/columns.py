@@ -22,20 +22,33 @@ class Names(NamedTuple):
 
 
 class InputColumns(NamedTuple):
-    """The positions of the columns of x that each part reads, in order; `None` for all."""
+    """The positions of the inputs that each part reads; `None` for all.
+
+    Attributes:
+        indicators: those that stand for a level or a gap, which gates never multiply.
+    """
 
     experts: tuple[int, ...] | None = None
     gates: tuple[int, ...] | None = None
+    indicators: tuple[int, ...] = ()
 
     def among(self, n_inputs: int) -> tuple[np.ndarray, np.ndarray]:
-        experts, gates = (np.array(range(n_inputs) if own is None else own, int) for own in self)
-        return experts, gates
+        """Those of the experts and of the gates, in order, but with indicators last."""
+        is_last = set(self.indicators).__contains__
+        experts, gates = (range(n_inputs) if own is None else own for own in self[:2])
+        return np.array(sorted(experts, key=is_last), int), np.array(
+            sorted(gates, key=is_last), int
+        )
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
 
 
 def labels(symbol: str, width: int, names: Sequence[str] | None) -> list[str]:
     """What to call each column in reports, plots and warnings."""
     if names:
-        return [name if name.isprintable() else repr(name) for name in names]
+        return list(map(printable, names))
     return [symbol] if width == 1 else [f"{symbol}[{index}]" for index in range(width)]
 
 

@@ -13,6 +13,7 @@ from cemjax._backend.linalg import matmul
 from cemjax.model.curvature import Dense
 from cemjax.model.experts import ExpertPrior, Experts, ExpertSums
 from cemjax.model.gates import FullGates, GatePrior, Gates
+from cemjax.model.noise import Noise, Observed
 from cemjax.model.whitening import Inputs
 
 CLOSED = 1e3
@@ -40,9 +41,10 @@ class Terms(NamedTuple):
     x: Inputs
     y: Array  # (Dy, B)
     weights: Array  # (B,)
+    observed: Observed | None
     features: Array  # (K, B), of the gates
     logits: Array  # (M, B): log(alpha Nhat(x)), less any term that all share
-    residuals: Array  # (Dy, M, B): e
+    noise: Noise
     log_normalizer: Array  # (B,): -log r, less that term
     log_likelihood: Array  # (B,): log p(y | x)
     g: Array  # (M, B): p(m | x)
@@ -75,50 +77,59 @@ class Components(NamedTuple):
         )
         return jax.nn.log_softmax(logits, axis=0), self.experts.means(x.experts)
 
-    def far_counts(self, x: Inputs, y: Array, weights: Array) -> Array:
+    def far_counts(self, rows: Any) -> Array:
         """(M, Dx): of the rows that lie far out in each input, how many each component explains."""
-        return matmul(self.evaluate(x, y, weights).h, x.far.T)
+        return matmul(self.evaluate(rows).h, rows.x.far.T)
 
-    def evaluate(self, x: Inputs, y: Array, weights: Array, beta: Any = 1.0) -> Terms:
-        """Eq. 7.15, with h tempered to the inverse temperature `beta`."""
-        features, residuals = self.gates.features(x.for_gates), self.experts.residuals(x.experts, y)
+    def evaluate(self, rows: Any, beta: Any = 1.0) -> Terms:
+        """Eq. 7.15 on whitened `Rows`, with h tempered to the inverse temperature `beta`."""
+        x, y, weights, observed = rows.x, rows.y, rows.counts, rows.observed
+        features, noise = (
+            self.gates.features(x.for_gates),
+            self.experts.explain(x.experts, y, observed),
+        )
         logits = matmul(self.gates.coefficients, features)
-        log_densities = self.experts.log_densities(residuals)
-        chex.assert_shape([logits, log_densities], (len(self.gates.coefficients), len(weights)))
+        chex.assert_shape([logits, noise.log_density], (len(self.gates.coefficients), len(weights)))
 
         # Far out the largest logit is huge, and would absorb the experts' terms.
         top_logit = lax.stop_gradient(logits.max(0))
         log_g = logits - top_logit[None]
-        log_h = log_g + log_densities
+        log_h = log_g + noise.log_density
         top_h = lax.stop_gradient(log_h.max(0))
         g, h = jnp.exp(log_g), jnp.exp(beta * (log_h - top_h[None]))
         g_sum, h_sum = g.sum(0), h.sum(0)
+        log_likelihood = top_h + jnp.log(h_sum) / beta - jnp.log(g_sum)
         return Terms(
             x,
             y,
             weights,
+            observed,
             features,
             logits,
-            residuals,
+            noise,
             log_normalizer=top_logit + jnp.log(g_sum),
-            log_likelihood=top_h + jnp.log(h_sum) / beta - jnp.log(g_sum),
+            log_likelihood=log_likelihood + observed.log_jacobian[0]
+            if observed
+            else log_likelihood,
             g=g * (weights / g_sum)[None],
             h=h * (weights / h_sum)[None],
         )
 
     def sums(self, terms: Terms) -> tuple[ExpertSums, Array]:
-        x, y, residuals, g, h = terms.x, terms.y, terms.residuals, terms.g, terms.h
-        gates = self.gates.sums(terms.features, g, h)
+        gates = self.gates.sums(terms.features, terms.g, terms.h)
         chex.assert_shape(gates, self.gates.coefficients.shape[::-1])
-        return self.experts.sums(x.experts, y, residuals, h), gates
+        return self.experts.sums(terms.x.experts, terms.y, terms.noise, terms.h), gates
 
     def moments(self, terms: Terms, gate_sums: Array, exact: bool) -> tuple[Array, Array]:
         """The experts', under h, and the gates', under g."""
         is_whole = isinstance(self.gates, FullGates) and self.experts.curvature_kind(exact) is Dense
-        if is_whole and terms.x.gates is None:  # then they differ by the gates' own sums
+        is_plain = self.experts.tails is None and not self.gates.n_indicators
+        if (
+            is_whole and is_plain and terms.x.gates is None
+        ):  # then they differ by the gates' own sums
             under_h = self.gates.moments(terms.features, terms.h)
             return under_h, under_h - gate_sums
-        experts = self.experts.moments(terms.x.experts, terms.h, exact)
+        experts = self.experts.moments(terms.x.experts, terms.noise, terms.h, exact)
         return experts, self.gates.moments(terms.features, terms.g)
 
     def score(self, statistics: Statistics, prior: ResolvedPrior) -> tuple[Array, Self]:

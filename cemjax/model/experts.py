@@ -29,18 +29,15 @@ from cemjax._backend.linalg import (
     with_intercept,
 )
 from cemjax._backend.xp import Array
+from cemjax.model import noise
 from cemjax.model.curvature import Curvature, Dense, cheapest, weighted_sums
 from cemjax.model.evidence import gaussian_prior, precision_ahead
+from cemjax.model.noise import LADDER, Noise, Observed
 
 CovarianceKind = Literal["full", "diagonal", "tied"]
+TailKind = Literal["gaussian", "heavy"]
 
 TAIL_DEGREES = 3
-LOG_SQRT_2PI = 0.5 * float(np.log(2 * np.pi))
-
-
-def log_normal(log_determinant: Array, residuals: Array) -> Array:
-    """Gaussian log densities, from (Dy, ...) `residuals` U (y - mean) and log det U."""
-    return (log_determinant - len(residuals) * LOG_SQRT_2PI) - 0.5 * jnp.square(residuals).sum(0)
 
 
 class ExpertPrior(NamedTuple):
@@ -65,7 +62,8 @@ class ExpertPrior(NamedTuple):
 
 class ExpertSums(NamedTuple):
     counts: Array  # (M,): sum h
-    residual_moments: Array  # (1 + Dx + Dy, Dy, M): sum h e [1; x; y]
+    residual_moments: Array  # (1 + Dx + Dy, Dy, M): sum h u e [1; x; y]
+    rungs: Array = None  # (M, S): the counts at each scale of heavy-tailed noise
 
 
 @jax.tree_util.register_dataclass
@@ -79,11 +77,13 @@ class Experts:
         coefficients: (M, Dy, 1 + Dx), B.
         log_diagonal: (M, Dy), minus the log deviation of each output given those before it.
         lower: (M, Dy, Dy), of which only the strictly lower triangle is read.
+        tails: (M, S) logits of the scales by which noise is multiplied; `None` if it is Gaussian.
     """
 
     coefficients: Array
     log_diagonal: Array
     lower: Array
+    tails: Array = None
 
     kind: ClassVar[CovarianceKind] = "full"
 
@@ -103,8 +103,10 @@ class Experts:
         return self.coefficients.shape[-1] - 1
 
     @property
-    def n_parameters(self) -> int:
-        return math.prod(self.coefficients.shape[-3:]) + self.n_covariance_parameters
+    def n_noise_parameters(self) -> int:
+        """Apart from the coefficients."""
+        n_tails = 0 if self.tails is None else self.tails.shape[-2] * (len(LADDER) - 1)
+        return self.n_covariance_parameters + n_tails
 
     @property
     def n_covariance_parameters(self) -> int:
@@ -117,6 +119,10 @@ class Experts:
         unit = identity_like(self.lower) + xp.tril(self.lower, -1)
         factor = xp.exp(self.log_diagonal)[..., None] * unit
         return xp.broadcast_to(factor, self.coefficients.shape[:-1] + factor.shape[-1:])
+
+    def with_tails(self) -> Self:
+        logits = -3 * np.log(LADDER[None]).astype(self.coefficients.dtype)
+        return dataclasses.replace(self, tails=xp.zeros_like(self.coefficients[:, 0, :1]) + logits)
 
     def with_log_diagonal(self, log_diagonal: Array) -> Self:
         return dataclasses.replace(self, log_diagonal=log_diagonal)
@@ -156,18 +162,41 @@ class Experts:
         """(Dx, B) and (Dy, B) to (Dy, M, B)."""
         return _apply_each(self._residual_map, _joined(x, y))
 
-    def log_densities(self, residuals: Array) -> Array:
-        """(Dy, M, B) to (M, B)."""
-        return log_normal(self.log_diagonal.sum(-1, keepdims=True), residuals)
+    def explain(self, x: Array, y: Array, observed: Observed | None) -> Noise:
+        """Each expert's log density of the rows, and what its sums need."""
+        if self.tails is None:
+            return noise.gaussian(self.residuals(x, y), self.log_diagonal, observed)
+        return noise.heavy_tailed(self.residuals(x, y), self.log_diagonal, observed, self.tails)
 
-    def sums(self, x: Array, y: Array, residuals: Array, h: Array) -> ExpertSums:
-        weighted = (h[None] * residuals).reshape(-1, h.shape[-1])
-        moments = weighted_sums(_joined(x, y), weighted)
-        return ExpertSums(h.sum(-1), moments.reshape(-1, *residuals.shape[:2]))
+    def sums(self, x: Array, y: Array, seen: Noise, h: Array) -> ExpertSums:
+        weighted = (h[None] * seen.pulls).reshape(-1, h.shape[-1])
+        moments = weighted_sums(_joined(x, y), weighted).reshape(-1, *seen.pulls.shape[:2])
+        if seen.spread is not None:  # what y, being latent, varies with e
+            spread = (h[None] * seen.spread).sum(-1) * jnp.exp(-self.log_diagonal).T
+            moments = moments.at[-len(y) :].add(
+                np.eye(len(y), dtype=y.dtype)[..., None] * spread[None]
+            )
+        rungs = None if seen.rungs is None else (h[None] * seen.rungs).sum(-1).T
+        return ExpertSums(h.sum(-1), moments, rungs)
 
-    def moments(self, x: Array, h: Array, exact: bool) -> Array:
-        """What `curvature` needs: sum h xt xt', or unless `exact` perhaps a part of it."""
-        return self.curvature_kind(exact).moments(with_intercept(x), h)
+    def moments(self, x: Array, seen: Noise, h: Array, exact: bool) -> Array:
+        """What `curvature` needs: sum h u xt xt', or unless `exact` perhaps a part of it."""
+        weights = h if seen.precision is None else h * seen.precision
+        return self.curvature_kind(exact).moments(with_intercept(x), weights)
+
+    def as_gaussians(self, log_weights: Array, means: Array) -> tuple[Array, Array]:
+        """(M, B) and (Dy, M, B) for the Gaussians that make up the experts, S in a row for each."""
+        if self.tails is None:
+            return log_weights, means
+        log_weights = log_weights[:, None] + jax.nn.log_softmax(self.tails)[..., None]
+        return jax.lax.collapse(log_weights, 0, 2), jnp.repeat(means, len(LADDER), 1)
+
+    @property
+    def factor_of_gaussians(self) -> Array:
+        if self.tails is None:
+            return self.factor
+        ladder = LADDER.astype(self.tails.dtype)[None, :, None, None]
+        return jax.lax.collapse(self.factor[:, None] / ladder, 0, 2)
 
     # The prior and the step.
 
@@ -178,7 +207,16 @@ class Experts:
             prior.intercept[None] * jnp.square(self.coefficients[..., 0])
         )
         each = of_slopes + of_intercepts + self._noise_prior(prior)[0]
-        return jnp.where(prior.active[:, None], each, 0).sum()
+        of_tails = 0.0 if self.tails is None else self._of_rungs(self._pseudo_rungs(prior))
+        return jnp.where(prior.active[:, None], each, 0).sum() + of_tails
+
+    def _pseudo_rungs(self, prior: ExpertPrior) -> Array:
+        """(M, S) rows at each scale, so few at the wide ones that they add little variance."""
+        count = jnp.where(prior.active[:, None], jnp.minimum(prior.noise_count, 1), 0)
+        return count * LADDER.astype(count.dtype)[None] ** -1.5
+
+    def _of_rungs(self, counts: Array) -> Array:
+        return (counts * jax.nn.log_softmax(self.tails)).sum()
 
     def _slope_prior(
         self, prior: ExpertPrior, sums: ExpertSums | None = None
@@ -228,6 +266,7 @@ class Experts:
     def tangent(self, sums: ExpertSums) -> Array:
         """A function of these experts with the gradient that Q has where `sums` were taken."""
         heights = (sums.counts[:, None] * self.log_diagonal).sum()
+        heights += 0.0 if self.tails is None else self._of_rungs(sums.rungs)
         return heights - (sums.residual_moments.T * self._residual_map).sum()
 
     def pool(self, count: Array, scatter: Array, active: Array) -> tuple[Array, Array]:
@@ -270,7 +309,13 @@ class Experts:
         count += sliver * (count + 1e-3)
         factor = matmul(inverse_cholesky(after) * jnp.sqrt(count)[..., None], U)
         factor = jnp.where(jnp.isfinite(factor).all((1, 2), keepdims=True), factor, U)
-        return self.from_factor(self.coefficients + change, factor).floored(prior)
+        best = self.from_factor(self.coefficients + change, factor).floored(prior)
+        if self.tails is None:
+            return best
+        return dataclasses.replace(best, tails=jnp.log(self._rung_counts(sums, prior)))
+
+    def _rung_counts(self, sums: ExpertSums, prior: ExpertPrior) -> Array:
+        return sums.rungs + self._pseudo_rungs(prior) + 1e-8
 
     def stepper(
         self, gradient: Self, curvature: Curvature, sums: ExpertSums, prior: ExpertPrior
@@ -282,6 +327,9 @@ class Experts:
         log_ratio = jnp.log(jnp.maximum(scatter / count, 1e-3))
         growth = jnp.where(abs(log_ratio) < 1e-3, 1, jnp.expm1(log_ratio) / log_ratio)
         rate = jnp.exp(-2 * self.log_diagonal) / jnp.maximum(count, scatter).max(-1, keepdims=True)
+        if self.tails is not None:
+            rungs = self._rung_counts(sums, prior)
+            rungs = jnp.maximum(rungs, rungs - gradient.tails) + 1e-3
 
         def step(slope: Self) -> Self:
             lower = matmul(jnp.tril(matmul(slope.lower, U.mT), -1), U)
@@ -289,6 +337,7 @@ class Experts:
                 self._coefficient_step(slope, curvature),
                 slope.log_diagonal / (2 * count * growth),
                 jnp.tril(lower, -1) * rate[..., None],
+                None if self.tails is None else slope.tails / rungs,
             )
 
         return step

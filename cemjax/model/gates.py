@@ -24,7 +24,7 @@ from cemjax._backend.linalg import (
     with_intercept,
 )
 from cemjax._backend.xp import Array
-from cemjax.model.curvature import Dense, cheapest, weighted_sums
+from cemjax.model.curvature import Curvature, Dense, cheapest, weighted_sums
 from cemjax.model.evidence import gaussian_prior
 
 GateKind = Literal["full", "diagonal", "linear", "constant"]
@@ -52,10 +52,12 @@ class Gates:
 
     Attributes:
         coefficients: (M, K) weights of the `features`.
+        n_indicators: how many of the inputs, the last, enter no product.
     """
 
     coefficients: Array
     n_inputs: int = dataclasses.field(metadata={"static": True})
+    n_indicators: int = dataclasses.field(default=0, metadata={"static": True})
 
     kind: ClassVar[GateKind]
     decorrelated: ClassVar[bool] = True
@@ -65,54 +67,60 @@ class Gates:
         cls.kind, GATES[kind] = kind, jax.tree_util.register_dataclass(cls)
 
     @staticmethod
-    def terms(n_inputs: int) -> tuple[np.ndarray, ...]:
+    def terms(n_inputs: int, n_indicators: int) -> tuple[np.ndarray, ...]:
         """The K entries (i, j) of A that are free, with i <= j. Those of its first row lead."""
         raise NotImplementedError
 
+    @property
+    def own_terms(self) -> tuple[np.ndarray, ...]:
+        return self.terms(self.n_inputs, self.n_indicators)
+
     def features(self, x: Array) -> Array:
         """(Dx, B) to (K, B): xt[i] xt[j] for each of the `terms`."""
-        xt, (i, j) = with_intercept(x), self.terms(self.n_inputs)
+        xt, (i, j) = with_intercept(x), self.own_terms
         return xt[i] * xt[j]
 
     # Set-up and export, on the host or on a device.
 
     @classmethod
-    def from_quadratic(cls, quadratic: Array) -> Self:
+    def from_quadratic(cls, quadratic: Array, n_indicators: int = 0) -> Self:
         """The entries of symmetric (M, 1 + Dx, 1 + Dx) matrices A that this kind keeps."""
         n_inputs = quadratic.shape[-1] - 1
-        i, j = cls.terms(n_inputs)
+        i, j = cls.terms(n_inputs, n_indicators)
         kept = quadratic[..., i, j]
-        return cls(xp.where(np.broadcast_to(i == j, kept.shape), kept, 2 * kept), n_inputs)
+        return cls(
+            xp.where(np.broadcast_to(i == j, kept.shape), kept, 2 * kept), n_inputs, n_indicators
+        )
 
     @classmethod
-    def from_linear(cls, coefficients: Array) -> Self:
+    def from_linear(cls, coefficients: Array, n_indicators: int) -> Self:
         """Gates with Sigma = I, and what this kind keeps of (M, 1 + Dx) linear `coefficients`."""
-        i, j = cls.terms(coefficients.shape[-1] - 1)
+        i, j = cls.terms(coefficients.shape[-1] - 1, n_indicators)
         squares = np.where(i == j, -0.5, 0).astype(coefficients.dtype)
         leading = (1,) * (coefficients.ndim - 1) + (-1,)
         kept = xp.where(i.reshape(leading) == 0, coefficients[..., j], squares.reshape(leading))
-        return cls(kept, coefficients.shape[-1] - 1)
+        return cls(kept, coefficients.shape[-1] - 1, n_indicators)
 
     @property
-    def shares_sigma(self) -> bool:
-        """Whether Sigma is fixed at I. Its term cancels in Eq. 7.15, so `logits` leaves it out."""
-        return not self.terms(self.n_inputs)[0].any()
+    def shares_sigma(self) -> np.ndarray:
+        """(Dx,) where Sigma is fixed at 1. That cancels in Eq. 7.15, so `logits` leaves it out."""
+        return ~np.isin(np.arange(1, self.n_inputs + 1), self.own_terms[0])
 
     @property
     def quadratic(self) -> Array:
         """A, as (M, 1 + Dx, 1 + Dx)."""
         size = self.n_inputs + 1
-        doubled = symmetric(self.coefficients, size, self.terms(self.n_inputs))
+        doubled = symmetric(self.coefficients, size, self.own_terms)
         identity = np.broadcast_to(np.eye(size, dtype=doubled.dtype), doubled.shape)
-        shared = np.broadcast_to(np.arange(size) > 0, doubled.shape[:-1]) & self.shares_sigma
+        shared = np.broadcast_to(np.append(False, self.shares_sigma), doubled.shape[:-1])
         return add_diagonal(doubled / (2 - identity), shared.astype(doubled.dtype) / -2)
 
     def replace(self, coefficients: Array) -> Self:
-        return type(self)(coefficients, self.n_inputs)
+        return type(self)(coefficients, self.n_inputs, self.n_indicators)
 
     def narrowed(self) -> Self:
         """With one quadratic added to all, which makes each a bell and changes no density."""
-        i, j = (np.broadcast_to(a, self.coefficients.shape) for a in self.terms(self.n_inputs))
+        i, j = (np.broadcast_to(a, self.coefficients.shape) for a in self.own_terms)
         squares = xp.where(i > 0, xp.square(self.coefficients), 0)
         norms = xp.where(i == j, squares, squares / 2).sum(-1, keepdims=True)
         steepest = xp.sqrt(norms.max(-2, keepdims=True))
@@ -132,7 +140,7 @@ class Gates:
 
     def shared_term(self, x: Array) -> Array:
         """(1, B): what `logits` leaves out."""
-        return -0.5 * self.shares_sigma * jnp.square(x).sum(0, keepdims=True)
+        return -0.5 * jnp.square(x[self.shares_sigma]).sum(0, keepdims=True)
 
     def sums(self, features: Array, g: Array, h: Array) -> Array:
         """(K, M) sums of (h - g) features: the gradient of the log-likelihood, and of Q."""
@@ -169,7 +177,7 @@ class Gates:
     def _ridge(self, sums: Array, prior: GatePrior) -> Array:
         # Q is exponential in a logit, so Newton's step would overshoot where h exceeds g.
         shortfall = jnp.maximum(sums[:1].T, 0)
-        damping = np.where(self.terms(self.n_inputs)[1] > 0, 0.5, 0).astype(sums.dtype)
+        damping = np.where(self.own_terms[1] > 0, 0.5, 0).astype(sums.dtype)
         return self.precisions(prior) + shortfall + damping[None]
 
     def curvature(self, sums: Array, moments: Array, prior: GatePrior) -> Any:
@@ -185,7 +193,7 @@ class ConstantGates(Gates, kind="constant"):
     """Fixed weights: a mixture of regressions."""
 
     @staticmethod
-    def terms(n_inputs: int) -> tuple[np.ndarray, ...]:
+    def terms(n_inputs: int, n_indicators: int) -> tuple[np.ndarray, ...]:
         return np.zeros(1, int), np.zeros(1, int)
 
     def features(self, x: Array) -> Array:
@@ -196,7 +204,7 @@ class LinearGates(Gates, kind="linear"):
     """Bells of one shape, so that log-odds are linear."""
 
     @staticmethod
-    def terms(n_inputs: int) -> tuple[np.ndarray, ...]:
+    def terms(n_inputs: int, n_indicators: int) -> tuple[np.ndarray, ...]:
         return np.zeros(n_inputs + 1, int), np.arange(n_inputs + 1)
 
     def features(self, x: Array) -> Array:
@@ -209,12 +217,13 @@ class DiagonalGates(Gates, kind="diagonal"):
     decorrelated = False
 
     @staticmethod
-    def terms(n_inputs: int) -> tuple[np.ndarray, ...]:
-        inputs = np.arange(1, n_inputs + 1)
-        return np.r_[0, 0 * inputs, inputs], np.r_[0, inputs, inputs]
+    def terms(n_inputs: int, n_indicators: int) -> tuple[np.ndarray, ...]:
+        linear, squared = np.arange(n_inputs + 1), np.arange(1, n_inputs - n_indicators + 1)
+        return np.r_[0 * linear, squared], np.r_[linear, squared]
 
     def features(self, x: Array) -> Array:
-        return jnp.concatenate(jax.lax.optimization_barrier([with_intercept(x), jnp.square(x)]))
+        squares = jnp.square(x[: len(x) - self.n_indicators])
+        return jnp.concatenate(jax.lax.optimization_barrier([with_intercept(x), squares]))
 
 
 class FullGates(Gates, kind="full"):
@@ -225,44 +234,65 @@ class FullGates(Gates, kind="full"):
     """
 
     @staticmethod
-    def terms(n_inputs: int) -> tuple[np.ndarray, ...]:
-        return upper_triangle(n_inputs + 1)
+    def terms(n_inputs: int, n_indicators: int) -> tuple[np.ndarray, ...]:
+        i, j = upper_triangle(n_inputs - n_indicators + 1)
+        if not n_indicators:
+            return i, j
+        linear = np.arange(n_inputs + 1, dtype=i.dtype)
+        return np.r_[0 * linear, i[i > 0]], np.r_[linear, j[i > 0]]
 
-    def moments(self, features: Array, g: Array) -> Array:
-        return weighted_sums(features, g)
+    @property
+    def _of_bell(self) -> tuple[int, np.ndarray]:
+        """The length of xt without its indicators, and the places of its terms."""
+        size = 1 + self.n_inputs - self.n_indicators
+        return size, np.flatnonzero(self.own_terms[1] < size)
+
+    def moments(self, features: Array, g: Array) -> Any:
+        sums = weighted_sums(features, g)
+        if not self.n_indicators:
+            return sums
+        linear = features[: 1 + self.n_inputs]
+        return sums[self._of_bell[1]], cheapest(len(linear)).moments(linear, g)
 
     def blank_curvature(self) -> "GaussianCurvature":
-        blank = Dense.blank(self.coefficients, self.n_inputs + 1)
-        return GaussianCurvature(blank, blank.whitener, blank.whitener)
+        kind = cheapest(1 + self.n_inputs) if self.n_indicators else Dense
+        blank = Dense.blank(self.coefficients, self._of_bell[0]).whitener
+        return GaussianCurvature(kind.blank(self.coefficients, 1 + self.n_inputs), blank, blank)
 
-    def curvature(self, sums: Array, moments: Array, prior: GatePrior) -> "GaussianCurvature":
-        i, j = self.terms(self.n_inputs)
-        count = abs(moments[:1].T) + 1
+    def curvature(self, sums: Array, moments: Any, prior: GatePrior) -> "GaussianCurvature":
+        i, j = self.own_terms
+        moments, of_linear = moments if self.n_indicators else (moments, moments)
+        count, ridge = abs(moments[:1].T) + 1, self._ridge(sums, prior)[:, i == 0]
         # The quadratic terms' curvature is twice the square of the moments, over their count. The
         # added 1 keeps a step short where a gate's rows are far from Gaussian, even with no prior.
         strength = self._prior(prior)[1][2] + 1
         of_squares = jnp.sqrt(strength * prior.weights[2:, i == j] * count / 2).at[:, 0].set(1)
-        ridges = jnp.concatenate([self._ridge(sums, prior)[:, i == 0], of_squares])
-        linear, quadratic = jnp.split(
-            Dense.factorize(jnp.tile(moments, (1, 2)), ridges).whitener, 2
-        )
+        if self.n_indicators:
+            linear = cheapest(1 + self.n_inputs).factorize(of_linear, ridge)
+            quadratic = Dense.factorize(moments, of_squares).whitener
+        else:  # both in one elimination, which compiles and runs in half the time
+            both = Dense.factorize(jnp.tile(moments, (1, 2)), jnp.concatenate([ridge, of_squares]))
+            linear, quadratic = Dense(both.whitener[: len(ridge)]), both.whitener[len(ridge) :]
         count = count[..., None]
         precision = gram(quadratic[:, 1:]) * jnp.sqrt(count / 2)
-        return GaussianCurvature(Dense(linear), precision, Dense.matrices(moments) / count)
+        return GaussianCurvature(linear, precision, Dense.matrices(moments) / count)
 
     def step(self, gradient: Self, curvature: "GaussianCurvature") -> Self:
         # About a Gaussian's mean, linear terms and squares less their means are uncorrelated.
-        linear, precision, mean_squares = curvature
-        G = symmetric(gradient.coefficients, self.n_inputs + 1, self.terms(self.n_inputs))
+        (linear, precision, mean_squares), (size, places) = curvature, self._of_bell
+        of_bell = gradient.coefficients[:, places] if self.n_indicators else gradient.coefficients
+        G = symmetric(of_bell, size, upper_triangle(size))
         A = sandwich(precision, G - G[:, :1, :1] * mean_squares)
-        first_row = linear.solve(G[:, :1])[:, 0].at[:, 0].subtract((A * mean_squares).sum((1, 2)))
+        first_row = linear.solve(gradient.coefficients[:, None, : 1 + self.n_inputs])[:, 0]
+        first_row = first_row.at[:, 0].subtract((A * mean_squares).sum((1, 2)))
         step = self.from_quadratic(A).coefficients
-        return self.replace(step.at[:, : self.n_inputs + 1].add(first_row))
+        first_row = first_row.at[:, :size].add(step[:, :size])
+        return self.replace(jnp.concatenate([first_row, step[:, size:]], -1))
 
 
 class GaussianCurvature(NamedTuple):
-    """Of full gates. Each field holds (M, 1 + Dx, 1 + Dx) matrices."""
+    """Of full gates. The matrices, one for each, are over xt without its indicators."""
 
-    linear: Dense
+    linear: Curvature
     precision: Array  # of x about the gate's mean, damped by the prior and scaled by its count
     mean_squares: Array  # of xt xt'

@@ -12,13 +12,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from cemjax._backend import xp
-from cemjax._backend.trees import cast, in_float64, is_traced
+from cemjax._backend.linalg import bordered
+from cemjax._backend.trees import cast, in_float64, is_traced, readable
 from cemjax.model.architecture import Architecture
-from cemjax.model.columns import Flat, InputColumns, Names
+from cemjax.model.columns import Flat, InputColumns, Names, labels
 from cemjax.model.components import Components
-from cemjax.model.experts import CovarianceKind, Experts
+from cemjax.model.experts import CovarianceKind, Experts, TailKind
 from cemjax.model.gates import GateKind, Gates
 from cemjax.model.parameters import Joint, Parameters, condition, externalize, internalize
+from cemjax.model.schema import Schema, input_names
+from cemjax.model.support import Link, Support
 from cemjax.model.whitening import Whitening
 
 
@@ -35,6 +38,12 @@ class Predictor(Protocol):
     def names(self) -> Names: ...
 
     @property
+    def schema(self) -> Schema | None: ...
+
+    @property
+    def link(self) -> Link | None: ...
+
+    @property
     def architecture(self) -> Architecture:
         """That of one mixture with all the components."""
 
@@ -46,28 +55,68 @@ class Predictor(Protocol):
         """(Dx, B) centred inputs to (M, B) log weights and (Dy, M, B) means of standard y."""
 
 
+class Labelled:
+    """What a `Model` and an `Ensemble` alike know of the user's x and y."""
+
+    whitening: Whitening
+    schema: Schema | None
+    link: Link | None
+
+    @property
+    def n_inputs(self) -> int:
+        """Those that the model reads, which for a table are those that `encode` gives."""
+        return self.whitening.x.scale.shape[-1]
+
+    @property
+    def n_outputs(self) -> int:
+        return self.whitening.y.scale.shape[-1]
+
+    @property
+    def support(self) -> Support | None:
+        return None if self.link is None else self.link.support
+
+    @property
+    def input_names(self) -> list[str]:
+        """A label for each input, such as "region=west"."""
+        return labels("x", self.n_inputs, input_names(self))
+
+    def encode(self, x: Any) -> np.ndarray:
+        """A table as (N, Dx) numbers, which queries take too, and which can pass under `jit`."""
+        from cemjax.data.queries import encode  # the one place where a model calls on the edge
+
+        return encode(self, x)
+
+    def labelled(self, like: Any) -> Self:
+        """With the columns and the link of some data, or of another model."""
+        known = {name: getattr(like, name) for name in ("flat", "names", "schema", "link")}
+        return dataclasses.replace(self, **known)  # type: ignore[type-var]
+
+
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=["experts", "gates", "whitening", "closed"],
+    data_fields=["experts", "gates", "whitening", "closed", "aliases", "link"],
     meta_fields=["columns", "flat"],
     # In the tree's structure, names would force a compile for each table.
-    drop_fields=["names"],
+    drop_fields=["names", "schema"],
 )
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Model:
+class Model(Labelled):
     """p(y | x) as a mixture of linear experts under Gaussian gates (Eq. 7.15).
 
-    The layout of the leaves is private: read a model through `parameters`. Column names do not
-    pass through JAX transformations.
+    The layout of the leaves is private: read a model through `parameters`. Column names and
+    levels do not pass through JAX transformations.
     """
 
     experts: Experts
     gates: Gates
     whitening: Whitening
     closed: Array
+    aliases: Array  # as `find_aliases` gives them
     columns: InputColumns = InputColumns()
     flat: Flat = Flat()
     names: Names = Names()
+    schema: Schema | None = None
+    link: Link | None = None
 
     @classmethod
     def all_open(
@@ -75,15 +124,16 @@ class Model:
     ) -> Self:
         """A model with no gate closed far out."""
         closed = xp.zeros_like(components.experts.coefficients[:, 0, 1:])
-        return cls(*components, whitening.completed(), closed, columns)
+        aliases = xp.zeros_like(closed, shape=(components.gates.coefficients.shape[-1], 3))
+        return cls(*components, whitening.completed(), closed, aliases, columns)
 
     @classmethod
     def from_parameters(cls, theta: Parameters, *, like: Predictor | None = None) -> Self:
         """The model with these parameters, and full gates. Differentiable.
 
         Args:
-            like: a model from which to take the column names, and whether x and y are flat.
-                Parameters hold neither, so without it x and y have a column axis and no names.
+            like: a model from which to take the support, the columns' names and levels, and whether
+                x and y are flat. Parameters hold none of those.
 
         Example:
             >>> import cemjax
@@ -106,7 +156,7 @@ class Model:
         if not is_traced(leaves) and not all(np.isfinite(leaf).all() for leaf in leaves):
             raise ValueError("theta must be finite, with Sigma and Omega positive definite.")
         model = jax.device_put(cls.all_open(components, whitening))
-        return model if like is None else model.labelled(like.flat, like.names)
+        return model if like is None else model.labelled(like)
 
     @classmethod
     def from_joint(
@@ -146,9 +196,6 @@ class Model:
         """
         return in_float64(externalize, self.components, self.whitening)
 
-    def labelled(self, flat: Flat, names: Names) -> Self:
-        return dataclasses.replace(self, flat=flat, names=names)
-
     @property
     def components(self) -> Components:
         return Components(self.experts, self.gates)
@@ -163,14 +210,6 @@ class Model:
         return self.gates.coefficients.shape[-2]
 
     @property
-    def n_inputs(self) -> int:
-        return self.whitening.x.scale.shape[-1]
-
-    @property
-    def n_outputs(self) -> int:
-        return self.whitening.y.scale.shape[-1]
-
-    @property
     def gate(self) -> GateKind:
         return self.gates.kind
 
@@ -179,39 +218,70 @@ class Model:
         return self.experts.kind
 
     @property
+    def tails(self) -> TailKind:
+        return "gaussian" if self.experts.tails is None else "heavy"
+
+    @property
+    def tail_weights(self) -> np.ndarray | None:
+        """(M, 5): with heavy tails, the share of noise at 1, 2, 4.5, 12 and 40 times its scale."""
+        logits = self.experts.tails
+        return None if logits is None else in_float64(lambda a: xp.exp(a - xp.logsumexp(a)), logits)
+
+    @property
     def gate_inputs(self) -> tuple[int, ...]:
         """The positions of the columns of x that the gates read."""
-        return tuple(self.columns.among(self.n_inputs)[1].tolist())
+        return self._sources(self.columns.among(self.n_inputs)[1])
 
     @property
     def expert_inputs(self) -> tuple[int, ...]:
-        return tuple(self.columns.among(self.n_inputs)[0].tolist())
+        return self._sources(self.columns.among(self.n_inputs)[0])
+
+    def _sources(self, inputs: np.ndarray) -> tuple[int, ...]:
+        return tuple(
+            np.unique(np.array(self.schema.sources)[inputs] if self.schema else inputs).tolist()
+        )
 
     @property
-    def n_parameters(self) -> int:
-        """The count of free parameters. One gate is redundant, since only ratios matter."""
-        gates = (self.n_components - 1) * self.gates.coefficients.shape[-1]
-        return self.experts.n_parameters + gates
+    def n_parameters(self) -> Any:
+        """The count of free parameters; an array if it is traced, or differs within a batch.
+
+        One gate is redundant, since only ratios matter. So are inputs that are ignored, and terms
+        that only repeat others.
+        """
+        maps = self.whitening.decorrelation, self.whitening.for_gates
+        maps = (bordered(readable(each), 1) for each in maps)  # type: ignore[assignment]
+        for_experts, for_gates = ((each != 0).any(-1) for each in maps)
+        i, j = self.gates.own_terms
+        n_terms = (for_gates[..., i] & for_gates[..., j]).sum(-1)
+        n_terms -= (readable(self.aliases)[..., 0] > 0).sum(-1)
+        count = (self.n_components - 1) * n_terms + self.experts.n_noise_parameters
+        count += self.n_components * self.n_outputs * for_experts.sum(-1)
+        return count if is_traced(count) or np.ptp(count) else int(count.max())
 
     @property
     def architecture(self) -> Architecture:
         sizes = self.n_components, self.n_inputs, self.n_outputs
-        return Architecture(*sizes, type(self.gates), type(self.experts), self.columns)
+        kinds = type(self.gates), type(self.experts)
+        return Architecture(*sizes, *kinds, self.columns, self.tails == "heavy")
 
     @property
     def factor(self) -> Array:
-        return self.experts.factor
+        return self.experts.factor_of_gaussians
 
     def mixture_at(self, x: Array) -> tuple[Array, Array]:
-        return self.components.mixture_at(self.whitening.inputs(x), self.closed)
+        return self.experts.as_gaussians(
+            *self.components.mixture_at(self.whitening.inputs(x), self.closed)
+        )
 
     def __repr__(self) -> str:
         if not hasattr(self.gates.coefficients, "shape"):  # as in a tree of axes or shardings
             return f"Model({self.experts}, {self.gates}, {self.whitening})"
         unusual = {
             "covariance": None if self.covariance == "full" else self.covariance,
-            "gate_inputs": self.columns.gates,
-            "expert_inputs": self.columns.experts,
+            "tails": None if self.tails == "gaussian" else self.tails,
+            "gate_inputs": self.columns.gates and self.gate_inputs,
+            "expert_inputs": self.columns.experts and self.expert_inputs,
+            "support": self.support,
             "batch_shape": self.batch_shape or None,
         }
         rest = "".join(

@@ -25,7 +25,7 @@ def reach_of(dtype: np.dtype) -> float:
     return float(np.finfo(dtype).max) ** 0.25
 
 
-def _within_reach(values: Array) -> Array:
+def within_reach(values: Array) -> Array:
     return xp.clip(values, -reach_of(values.dtype), reach_of(values.dtype))
 
 
@@ -42,7 +42,7 @@ class Scaling(NamedTuple):
 
     def standardize(self, centred: Array) -> Array:
         """(C, B) centred values to (C, B) standard ones."""
-        return _within_reach((centred - self.offset[:, None]) / self.scale[:, None])
+        return within_reach((centred - self.offset[:, None]) / self.scale[:, None])
 
     @property
     def log_jacobian(self) -> Array:
@@ -101,7 +101,7 @@ class Whitening(NamedTuple):
         """From (Dx, B) centred inputs."""
         standard = self.x.standardize(centred)
         maps = [each for each in (self.decorrelation, self.gate_map) if each is not None]
-        return Inputs(*(_within_reach(matmul(each, standard)) for each in maps)).limited(
+        return Inputs(*(within_reach(matmul(each, standard)) for each in maps)).limited(
             self.gate_limit
         )
 

@@ -4,14 +4,16 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cemjax._backend.linalg import invert_lower, log_determinant, matmul, triangularize
-from cemjax._backend.trees import is_traced
-from cemjax.model.experts import LOG_SQRT_2PI, log_normal
+from cemjax._backend.linalg import diagonal, invert_lower, matmul, triangularize
+from cemjax._backend.trees import readable
 from cemjax.model.model import Predictor
+from cemjax.model.noise import LOG_SQRT_2PI, Observed, gaussian
+from cemjax.model.support import Link
 from cemjax.model.whitening import Scaling
 
 
@@ -56,6 +58,7 @@ class Block(NamedTuple):
         factor: (M, Dy, Dy), lower-triangular U with U'U = Omega^-1.
         root: (M, Dy, Dy), its inverse L, with L L' = Omega.
         scaling: from centred to standard y, for kernels that take the user's y.
+        link: from latent y to the user's, if they differ.
     """
 
     log_weights: Array
@@ -63,6 +66,7 @@ class Block(NamedTuple):
     factor: Array
     root: Array
     scaling: Any = None
+    link: Any = None
 
     @property
     def weights(self) -> Array:
@@ -83,12 +87,13 @@ class Block(NamedTuple):
         """(Dy, B) standard y to (Dy, M, B) values of U (y - mean)."""
         return transform(self.factor, y[:, None] - self.means)
 
-    def log_joint(self, y: Array) -> Array:
-        """(Dy, B) standard y to (M, B) values of log p(m, y | x)."""
-        return self.log_joint_at(self.residuals(y))
+    def log_joint(self, y: Array, observed: Observed | None = None) -> Array:
+        """(Dy, B) standard y to (M, B) values of log p(m, y | x), without `observed`'s Jacobian."""
+        return self.log_joint_at(self.residuals(y), observed)
 
-    def log_joint_at(self, residuals: Array) -> Array:
-        return self.log_weights + log_normal(log_determinant(self.factor)[:, None], residuals)
+    def log_joint_at(self, residuals: Array, observed: Observed | None = None) -> Array:
+        log_diagonal = jnp.log(diagonal(self.factor))
+        return self.log_weights + gaussian(residuals, log_diagonal, observed).log_density
 
     def cdf(self, y: Array) -> Array:
         """(Dy, B) standard y to the (Dy, B) marginal distribution functions."""
@@ -101,11 +106,11 @@ def scaling_of(model: Predictor, outputs: tuple[int, ...]) -> Scaling:
     scaling = model.whitening.y
     if outputs == tuple(range(len(scaling.scale))):
         return scaling
-    return Scaling(*(_host_if_known(field)[np.array(outputs)] for field in scaling))
+    return Scaling(*(readable(field)[np.array(outputs)] for field in scaling))
 
 
-def _host_if_known(array: Array) -> Array:
-    return array if is_traced(array) else np.asarray(array)  # type: ignore[return-value]
+def link_of(model: Predictor, outputs: tuple[int, ...]) -> Link | None:
+    return None if model.link is None else model.link.select(outputs)
 
 
 def factors(model: Predictor, outputs: Outputs) -> tuple[Array, Array]:
@@ -122,25 +127,28 @@ def factors(model: Predictor, outputs: Outputs) -> tuple[Array, Array]:
     return invert_lower(root), root
 
 
-def block_builder(
-    model: Predictor, outputs: Outputs
-) -> Callable[[Array, tuple[Array, ...]], Block]:
-    """A function from (Dx, B) inputs and a (1, B) value of each known output, all centred."""
+def block_builder(model: Predictor, outputs: Outputs) -> Callable[[Array, tuple[Any, ...]], Block]:
+    """A function from (Dx, B) inputs and a (1, B) latent value of each known output, all centred.
+
+    Each value comes paired with how it was observed.
+    """
     factor, root = factors(model, outputs)
     n_known = len(outputs.known)
     known, kept = slice(n_known), slice(n_known, None)
 
-    def build(x: Array, given: tuple[Array, ...]) -> Block:
+    def build(x: Array, given: tuple[Any, ...]) -> Block:
         log_weights, means = model.mixture_at(x)
         if outputs.known + outputs.kept != tuple(range(len(means))):
             means = means[np.array(outputs.known + outputs.kept)]
         if given:
-            y = scaling_of(model, outputs.known).standardize(jnp.concatenate(given))
+            y, observed = jax.tree.map(lambda *each: jnp.concatenate(each), *given)
+            scaling = scaling_of(model, outputs.known)
+            y, observed = scaling.standardize(y), observed and observed.standardized(scaling.scale)
             seen = Block(log_weights, means[known], factor[:, known, known], root[:, known, known])
             residuals = seen.residuals(y)
-            log_weights, _ = normalize(seen.log_joint_at(residuals))
+            log_weights, _ = normalize(seen.log_joint_at(residuals, observed))
             means = means[kept] + transform(root[:, kept, known], residuals)
-        scaling = scaling_of(model, outputs.kept)
-        return Block(log_weights, means, factor[:, kept, kept], root[:, kept, kept], scaling)
+        units = scaling_of(model, outputs.kept), link_of(model, outputs.kept)
+        return Block(log_weights, means, factor[:, kept, kept], root[:, kept, kept], *units)
 
     return build

@@ -15,31 +15,37 @@ from jax.typing import ArrayLike
 from cemjax._backend.keys import read_key
 from cemjax._backend.linalg import gram
 from cemjax._backend.programs import program
-from cemjax._backend.trees import stays_on_device
+from cemjax._backend.trees import readable, stays_on_device
 from cemjax.data.queries import (
     Shape,
+    centred,
     pair_rows,
-    read_centred,
     read_probabilities,
     read_x,
+    read_y,
     require_aligned,
     require_single,
+    to_latent,
+    upper_latent,
 )
 from cemjax.data.tables import Indexes
 from cemjax.model.columns import find_columns
 from cemjax.model.model import Predictor
+from cemjax.model.noise import LADDER
+from cemjax.model.support import Link
 from cemjax.model.whitening import Scaling
-from cemjax.prediction import modes, moments, quantiles, regions, sampling, unscaling
-from cemjax.prediction.blocks import Outputs, factors, scaling_of
+from cemjax.prediction import linked, modes, moments, quantiles, regions, sampling, unscaling
+from cemjax.prediction.blocks import Outputs, factors, link_of, scaling_of
 from cemjax.prediction.runner import Query, QueryRows, evaluate
 
 
-def predict(model: Predictor, x: ArrayLike) -> "Mixture":
+def predict(model: Predictor, x: Any) -> "Mixture":
     """p(y | x) for each row of `x`. Nothing is computed until the result is queried.
 
     Args:
         model: a `Model` or an `Ensemble`.
-        x: (..., Dx), or (...) if the model was fitted on a flat x.
+        x: (..., Dx), or (...) if the model was fitted on a flat x; or a table like the one
+            that it was fitted to.
 
     Example:
         >>> import cemjax
@@ -53,9 +59,17 @@ def predict(model: Predictor, x: ArrayLike) -> "Mixture":
     return Mixture(model, rows, (), outputs, model.flat.y, pair_rows("x", x, rows))
 
 
-def log_prob(model: Predictor, x: ArrayLike, y: ArrayLike) -> Array:
+def log_prob(model: Predictor, x: Any, y: Any) -> Array:
     """log p(y | x) of Eq. 7.15 for each row, in the user's units."""
     return predict(model, x).log_prob(y)
+
+
+def by_component(model: Predictor, shares: Array) -> Array:
+    """(..., M S) probabilities of a `Mixture`'s Gaussians, as those of the model's M components."""
+    architecture = model.architecture
+    if not architecture.heavy_tails:
+        return shares
+    return shares.reshape(*shares.shape[:-1], architecture.n_components, len(LADDER)).sum(-1)
 
 
 @partial(
@@ -72,6 +86,9 @@ class Mixture:
     It holds only the model and the rows, and each query works through them in blocks. Below, "..."
     is `shape`, and the Dy axes are absent if y was flat. Results are JAX arrays, except that an
     eager call returns NumPy float64 where y's shift or scale is beyond float32.
+
+    If the model has a support, the Gaussians are over a latent y, and so are `means` and
+    `covariances`. Every other answer is about the user's y.
     """
 
     _model: Predictor
@@ -88,7 +105,7 @@ class Mixture:
 
     @property
     def n_components(self) -> int:
-        return self._model.architecture.n_components
+        return self._model.architecture.n_gaussians
 
     @property
     def n_outputs(self) -> int:
@@ -108,55 +125,75 @@ class Mixture:
     @property
     def means(self) -> Array:
         """(..., M, Dy) means of the components."""
-        return self._locations(self._evaluate(moments.means))
+        return unscaling.locations(self._per_output(self._evaluate(moments.means)), self._scaling)
 
     @property
     def covariances(self) -> Array:
         """(M, Dy, Dy) covariances of the components, which all rows share."""
         require_single(self._model)
-        covariances = _component_covariances(self._outputs, self._model)
-        return self._areas(covariances if stays_on_device(covariances) else np.asarray(covariances))
+        covariances: Any = _component_covariances(self._outputs, self._model)
+        covariances = covariances if stays_on_device(covariances) else np.asarray(covariances)
+        return self._areas(covariances, self._scaling)
 
-    def log_prob(self, y: ArrayLike) -> Array:
-        """(...) log densities of (..., Dy) `y`, whose leading axes broadcast against the rows."""
-        return unscaling.unitless(self._evaluate(moments.log_prob, self._read_y(y)))
+    def log_prob(self, y: Any) -> Array:
+        """(...) log densities of (..., Dy) `y`, whose leading axes broadcast against the rows.
 
-    def posterior(self, y: ArrayLike) -> Array:
+        At a point mass, on a grid and for an `Interval`, these are log probabilities.
+        """
+        low, high = self._read_y(y)
+        log_p = self._evaluate(moments.log_prob, *self._observed(low, high))
+        if self._link is not None and self._link.inferred:
+            log_p = linked.with_leak(log_p, low, self._outer_scaling)
+        return unscaling.unitless(log_p)
+
+    def posterior(self, y: Any) -> Array:
         """(..., M) probabilities of the components once `y` is known."""
-        return unscaling.unitless(self._evaluate(moments.posterior, self._read_y(y)))
+        return unscaling.unitless(
+            self._evaluate(moments.posterior, *self._observed(*self._read_y(y)))
+        )
 
     def mean(self) -> Array:
         """(..., Dy) conditional means."""
-        return self._locations(self._evaluate(moments.mean))
+        return unscaling.locations(self._per_output(self._moment("mean")), self._outer_scaling)
 
     def covariance(self) -> Array:
         """(..., Dy, Dy) conditional covariances."""
-        return self._areas(self._evaluate(moments.covariance, footprint=self.n_outputs))
+        return self._areas(self._moment("covariance", self.n_outputs), self._outer_scaling)
 
     def std(self) -> Array:
         """(..., Dy) conditional standard deviations."""
-        return self._lengths(self._evaluate(moments.std))
+        return self._lengths(self._moment("std"))
 
     def mode(self) -> Array:
         """(..., Dy) highest points: the best of the bound ascents from every component's mean.
 
         With more than 64 components, ascents start from each row's 32 tallest and 32 heaviest.
+        A bound is the mode if its point mass is at least a half.
         """
         return self._locations(self._evaluate(modes.mode, footprint=4))
 
     def cdf(self, y: ArrayLike) -> Array:
         """(..., Dy) probabilities that each output is at most its entry of `y`."""
-        return unscaling.unitless(self._per_output(self._evaluate(moments.cdf, self._read_y(y))))
+        return unscaling.unitless(self._per_output(self._evaluate(moments.cdf, self._at_most(y))))
+
+    def log_cdf(self, y: ArrayLike) -> Array:
+        """The log of `cdf`, accurate far into both tails."""
+        return self._log_tail(y, 1.0)
+
+    def log_sf(self, y: ArrayLike) -> Array:
+        """(..., Dy) log probabilities that each output exceeds its entry of `y`."""
+        return self._log_tail(y, -1.0)
 
     def crps(self, y: ArrayLike) -> Array:
         """(..., Dy) continuous ranked probability scores, in y's units. Lower is better.
 
-        Exact for up to 640 components. Beyond that, one term is found by quadrature.
+        Exact for up to 640 components. Beyond that, or with a support, it needs quadrature.
         """
-        return self._lengths(self._evaluate(moments.crps, self._read_y(y)))
+        values = centred(self._exact(y), self._outer_scaling.origin)
+        return self._lengths(self._evaluate(self._kernels.crps, values))
 
     def quantile(self, q: ArrayLike) -> Array:
-        """The quantiles of each output, of shape `q.shape + (..., Dy)`; infinite at 0 and 1."""
+        """The quantiles of each output, of shape `q.shape + (..., Dy)`; at 0 and 1, its bounds."""
         levels = read_probabilities("q", q)
         side = 1 - 2 * (levels > 0.5).astype(levels.dtype)
         return self._locations(self._quantiles((1 - side) / 2 + side * levels, side))
@@ -173,7 +210,8 @@ class Mixture:
 
         Returns:
             (low, high), each of shape `level.shape + (..., M)`: disjoint intervals in increasing
-            order, padded with NaN.
+            order, padded with NaN. With a support there is room for M + 2, and a point mass may
+            be an interval of no length.
         """
         if self.n_outputs > 1:
             raise ValueError(
@@ -182,7 +220,7 @@ class Mixture:
             )
         levels = self._in_front(read_probabilities("level", level))
         ends = self._evaluate(regions.highest_density_region, levels, footprint=regions.FOOTPRINT)
-        low, high = (unscaling.locations(ends[..., end, :], self._scaling) for end in (0, 1))
+        low, high = (unscaling.seen(ends[..., end, :], self._scaling, self._link) for end in (0, 1))
         return low, high
 
     def sample(self, key: Array | int, shape: int | Sequence[int] = ()) -> Array:
@@ -223,10 +261,13 @@ class Mixture:
         mixture = self
         for i, (label, value) in zip(known, values.items()):
             name, origin = f"values[{label!r}]", scaling_of(self._model, (i,)).origin
-            column = read_centred(name, value, origin, flat=True, names=None)
+            column = _without_ends(name, *read_y(name, value, 1, flat=True, names=None))
             require_aligned(name, column.shape[:-1], True, mixture.shape, self._model.flat.x)
             indexes = pair_rows(name, value, column, mixture._indexes)
-            given = (*mixture._given, column)
+            latent, observed = to_latent(column, None, link_of(self._model, (i,)), origin)
+            if observed and not stays_on_device(observed) and np.isinf(observed.log_jacobian).any():
+                raise ValueError(f"{name} must lie in {self._model.link.select([i]).support}.")  # type: ignore[union-attr]
+            given = (*mixture._given, (latent, observed))
             mixture = dataclasses.replace(mixture, _given=given, _indexes=indexes)
         return dataclasses.replace(mixture, _outputs=Outputs(kept, self._outputs.known + known))
 
@@ -251,12 +292,37 @@ class Mixture:
         shape = values.shape + (1,) * (len(self.shape) + 1)
         return values.astype(self._x.dtype).reshape(shape)
 
-    def _read_y(self, y: Any) -> Any:
+    def _moment(self, name: str, footprint: int = 1) -> Any:
+        footprint *= 1 if self._link is None else linked.N_NODES
+        return self._evaluate(getattr(self._kernels, name), footprint=footprint)
+
+    def _log_tail(self, y: Any, side: float) -> Array:
+        log_mass = self._evaluate(
+            moments.log_tail, self._at_most(y), self._in_front(np.array(side))
+        )
+        return unscaling.unitless(self._per_output(log_mass))
+
+    def _read_y(self, y: Any) -> tuple[Any, Any]:
         require_single(self._model)
-        rows = read_centred("y", y, self._scaling.origin, self._flat, self.names)
-        require_aligned("y", rows.shape[:-1], self._flat, self.shape, self._model.flat.x)
-        pair_rows("y", y, rows, self._indexes)
-        return rows
+        low, high = read_y("y", y, self.n_outputs, self._flat, self.names)
+        require_aligned("y", low.shape[:-1], self._flat, self.shape, self._model.flat.x)
+        pair_rows("y", y, low, self._indexes)
+        return low, high
+
+    def _exact(self, y: Any) -> Any:
+        return _without_ends("y", *self._read_y(y))
+
+    def _at_most(self, y: Any) -> Any:
+        return upper_latent(self._exact(y), self._link, self._scaling.origin)
+
+    def _observed(self, low: Any, high: Any) -> Any:
+        is_joint = self.n_outputs > 1 and self._model.architecture.experts.kind != "diagonal"
+        if high is not None and is_joint:
+            raise ValueError(
+                'An Interval of several outputs needs a model with covariance="diagonal". Choose '
+                "one output with `marginal`."
+            )
+        return to_latent(low, high, self._link, self._scaling.origin)
 
     def _find(self, argument: str, labels: Any) -> tuple[int, ...]:
         """The model's numbers for outputs that are named, or counted within this mixture."""
@@ -268,17 +334,41 @@ class Mixture:
     def _scaling(self) -> Scaling:
         return scaling_of(self._model, self._outputs.kept)
 
+    @property
+    def _link(self) -> Link | None:
+        require_single(self._model)
+        return link_of(self._model, self._outputs.kept)
+
+    @property
+    def _kernels(self) -> Any:
+        """Those for moments and scores. They answer in the units of `_outer_scaling`."""
+        return moments if self._link is None else linked
+
+    @property
+    def _outer_scaling(self) -> Scaling:
+        if self._link is None:
+            return self._scaling
+        return linked.outer_scaling(self._link, jax.tree.map(readable, self._scaling))
+
     def _per_output(self, values: Any) -> Any:
         return values[..., 0] if self._flat else values
 
     def _locations(self, values: Any) -> Array:
-        return unscaling.locations(self._per_output(values), self._scaling)
+        return unscaling.seen(self._per_output(values), self._scaling, self._link)
 
     def _lengths(self, values: Any) -> Array:
-        return unscaling.lengths(self._per_output(values), self._scaling)
+        return unscaling.lengths(self._per_output(values), self._outer_scaling)
 
-    def _areas(self, values: Any) -> Array:
-        return unscaling.areas(self._per_output(self._per_output(values)), self._scaling)
+    def _areas(self, values: Any, scaling: Scaling) -> Array:
+        return unscaling.areas(self._per_output(self._per_output(values)), scaling)
+
+
+def _without_ends(argument: str, values: Any, high: Any) -> Any:
+    if high is not None:
+        raise ValueError(
+            f"{argument} must hold values. Only log_prob and posterior take an Interval."
+        )
+    return values
 
 
 @program(maps=30, n_static=1)

@@ -15,6 +15,7 @@ from cemjax._backend.linalg import (
     triangularize,
 )
 from cemjax.prediction.blocks import Block, normalize, transform
+from cemjax.prediction.linked import Frame, grid_mode, has_grid
 
 _MOST_STARTS = 64
 _MAX_STEPS = 200
@@ -23,11 +24,29 @@ _TOLERANCE = 1e-6
 
 
 def mode(block: Block) -> Array:
-    """(Dy, B): the best of the ascents from the components' means."""
+    """(Dy, B): the best ascent from a component's mean; or a bound with half the mass."""
+    if block.link is None:
+        return _highest(block)
+    frame, sharp = Frame.of(block, 2), block
+    if has_grid(block):
+        if len(block.means) == 1:
+            return grid_mode(block)
+        # A value's probability is nearly the density of a mixture that is wider by the rounding.
+        widths = jnp.hypot(block.deviations[..., 0].T, (frame.map.step / frame.scale).T / 12**0.5)
+        root = widths[..., None] * jnp.eye(len(block.means), dtype=widths.dtype)[None]
+        block = block._replace(root=root, factor=invert_lower(root))
+    low, high = frame.walls
+    y = jnp.where(sharp.cdf(low) >= 0.5, low - 1, _highest(block))
+    return jnp.where(sharp.cdf(high) < 0.5, high + 1, y)
+
+
+def _highest(block: Block) -> Array:
     fixed = lax.stop_gradient(block)
     peaks = fixed.log_joint_at(jnp.zeros_like(fixed.means))
     # A component whose own peak is lost in the rounding of another's shapes no mode that matters.
     matters = peaks > peaks.max(0, keepdims=True) + jnp.log(jnp.finfo(peaks.dtype).eps)
+    if block.link is not None:  # then a low peak may be the highest in y, or within its bounds
+        matters = fixed.log_weights > jnp.log(jnp.finfo(peaks.dtype).eps)
     basis = _basis(fixed.factor)
 
     starts = fixed.means
@@ -39,7 +58,7 @@ def mode(block: Block) -> Array:
         matters = jnp.take_along_axis(matters, chosen, 0)
 
     def try_start(m: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        y = _ascend(fixed, basis, starts[:, m], matters[m])
+        y = _ascend(fixed, basis, _inside(fixed, starts[:, m]), matters[m])
         height = _log_density(fixed, y)
         return jnp.where((height > best[1])[None], y, best[0]), jnp.fmax(height, best[1])
 
@@ -48,13 +67,19 @@ def mode(block: Block) -> Array:
 
     # At a maximum, the derivative of a Newton step is the derivative of the maximum.
     step, _ = _step(block, basis, y, exact=True)
+    step = _inside(fixed, y + step) - y if block.link else step
     polished = lax.stop_gradient(y + step)
     is_better = _log_density(fixed, polished) >= height - 1e-4 * (1 + abs(height))
     return jnp.where(is_better[None], polished, y) + (step - lax.stop_gradient(step))
 
 
 def _log_density(block: Block, y: Array) -> Array:
-    return normalize(block.log_joint(y))[1]
+    height = normalize(block.log_joint(y))[1]
+    return height if block.link is None else height + Frame.of(block, 2).tilt(y).sum(0)
+
+
+def _inside(block: Block, y: Array) -> Array:
+    return y if block.link is None else jnp.clip(y, *Frame.of(block, 2).walls)
 
 
 def _basis(factor: Array) -> Array:
@@ -66,7 +91,7 @@ def _ascend(block: Block, basis: Array, start: Array, active: Array) -> Array:
     def climb(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         y, active, count = state
         step, gain = _step(block, basis, y, exact=False)
-        moved = jnp.where(active[None], y + step, y)
+        moved = jnp.where(active[None], _inside(block, y + step), y)
         return moved, active & (gain > _TOLERANCE) & (moved != y).any(0), count + 1
 
     def unfinished(state: tuple[Array, Array, Array]) -> Array:
@@ -86,13 +111,18 @@ def _step(block: Block, basis: Array, y: Array, exact: bool) -> tuple[Array, Arr
     shares = jnp.exp(log_shares)
     factor = matmul(block.factor, basis[None])
     pulls = -transform(factor.mT, residuals)
-    gradient = (shares[None] * pulls).sum(1)
+    gradient = latent_gradient = (shares[None] * pulls).sum(1)
+    if block.link is not None:  # the tilt is convex, so its tangent keeps the bound a bound
+        _, slope, bend = Frame.of(block, 2).tilts(y)
+        gradient += matmul(basis.T, slope)
 
     precisions = gram(factor).reshape(len(factor), -1)
     curvature = matmul(precisions.T, shares).T.reshape(-1, len(y), len(y))
     inverse = invert_definite(add_diagonal(curvature, jitter(y.dtype) * diagonal(curvature)))
     if exact:
-        disagreement = (pulls - gradient[:, None]) * jnp.exp(log_shares / 2)[None]
+        disagreement = (pulls - latent_gradient[:, None]) * jnp.exp(log_shares / 2)[None]
+        if block.link is not None:
+            curvature -= matmul(basis.T[None] * bend.T[:, None], basis[None])
         newton = invert_definite(curvature - gram(disagreement.T))
         inverse = jnp.where(jnp.isfinite(newton).all((1, 2), keepdims=True), newton, inverse)
     step = matvec(lax.stop_gradient(inverse), gradient.T).T

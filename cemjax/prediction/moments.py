@@ -1,16 +1,19 @@
 """Kernels in closed form: the components, the density, moments and scores."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.special import log_ndtr
 
 from cemjax._backend.linalg import gram, matmul
+from cemjax.model.noise import Observed
 from cemjax.prediction.blocks import Block, normal_pdf, normalize
 
 _MOST_FOR_PAIRS = 640
-_N_PANELS = 160
+N_PANELS = 160
 
 
 def weights(block: Block) -> Array:
@@ -23,15 +26,18 @@ def means(block: Block) -> Array:
     return block.means.swapaxes(0, 1)
 
 
-def log_prob(block: Block, y: Array) -> Array:
-    """(Dy, B) centred y to (B,) log densities, in the user's units."""
-    _, log_density = normalize(block.log_joint(block.scaling.standardize(y)))
-    return jnp.where(jnp.isinf(y).any(0), -jnp.inf, log_density + block.scaling.log_jacobian)
+def log_prob(block: Block, y: Array, observed: Observed | None) -> Array:
+    """(Dy, B) centred latent y to (B,) log densities or probabilities, in the user's units."""
+    observed = observed and observed.standardized(block.scaling.scale)
+    _, log_density = normalize(block.log_joint(block.scaling.standardize(y), observed))
+    log_density += block.scaling.log_jacobian + (observed.log_jacobian[0] if observed else 0)
+    return jnp.where(jnp.isinf(y).any(0), -jnp.inf, log_density)
 
 
-def posterior(block: Block, y: Array) -> Array:
-    """(Dy, B) centred y to (M, B) values of p(m | x, y)."""
-    return jax.nn.softmax(block.log_joint(block.scaling.standardize(y)), axis=0)
+def posterior(block: Block, y: Array, observed: Observed | None) -> Array:
+    """Likewise to (M, B) values of p(m | x, y)."""
+    observed = observed and observed.standardized(block.scaling.scale)
+    return jax.nn.softmax(block.log_joint(block.scaling.standardize(y), observed), axis=0)
 
 
 def mean(block: Block) -> Array:
@@ -54,10 +60,22 @@ def covariance(block: Block) -> Array:
 
 def cdf(block: Block, y: Array) -> Array:
     """(Dy, B) centred y to the (Dy, B) marginal distribution functions."""
-    return block.cdf(block.scaling.standardize(y))
+    return jnp.where(jnp.isinf(y), (y > 0).astype(y.dtype), block.cdf(block.scaling.standardize(y)))
 
 
-def _mean_distance(gap: Array, deviation: Array) -> Array:
+def log_tail(block: Block, y: Array, side: Array) -> Array:
+    """Likewise to the log of the mass below y, or above it where the (1, B) `side` is -1."""
+    z = side[None] * (block.scaling.standardize(y)[:, None] - block.means) / block.deviations
+    own, other = (
+        normalize((block.log_weights[None] + log_ndtr(each)).swapaxes(0, 1))[1] for each in (z, -z)
+    )
+    # Near 1, the digits are in the other tail.
+    is_small = own < other
+    log_mass = jnp.where(is_small, own, jnp.log1p(-jnp.exp(jnp.where(is_small, -1, other))))
+    return jnp.where(jnp.isinf(y), jnp.where(side * y > 0, 0, -jnp.inf), log_mass)
+
+
+def mean_distance(gap: Array, deviation: Array) -> Array:
     """E|Z| for Z ~ N(gap, deviation^2)."""
     z = gap / deviation
     return gap * lax.erf(math.sqrt(0.5) * z) + 2 * deviation * normal_pdf(z)
@@ -67,7 +85,7 @@ def crps(block: Block, y: Array) -> Array:
     """(Dy, B) centred y to (Dy, B) values of E|Y - y| - E|Y - Y'| / 2."""
     between = _between_pairs if len(block.root) <= _MOST_FOR_PAIRS else _between_by_panels
     gaps = block.means - block.scaling.standardize(y)[:, None]
-    score = block.average(_mean_distance(gaps, block.deviations)) - between(block) / 2
+    score = block.average(mean_distance(gaps, block.deviations)) - between(block) / 2
     return jnp.where(jnp.isinf(y), jnp.inf, score)
 
 
@@ -79,7 +97,7 @@ def _between_pairs(block: Block) -> Array:
     @jax.checkpoint
     def add_pairs(total: Array, m: Array) -> tuple[Array, None]:
         gaps = block.means - block.means[:, m, None]
-        distance = _mean_distance(gaps, jnp.hypot(deviations, deviations[:, m, None]))
+        distance = mean_distance(gaps, jnp.hypot(deviations, deviations[:, m, None]))
         return total + block.weights[m, None] * block.average(distance), None
 
     components = jnp.arange(len(block.root))
@@ -92,19 +110,34 @@ def _between_by_panels(block: Block) -> Array:
     E|Y - y| has slope 2 F - 1, so it gives the mean of F on a panel exactly, however narrow the
     components are. Only F's variance within a panel is estimated, from its ends.
     """
-    deviations = block.deviations
-    means = block.means - block.average(block.means)[:, None]
-    core = jnp.exp(block.average(jnp.log(deviations) + 0 * means))
-    reach = jnp.where(block.weights[None] > 1e-7, abs(means) + 5 * deviations, 0).max(1)
-    core, span = lax.stop_gradient((core, jnp.arcsinh(reach / core)))
+    block = block._replace(means=block.means - mean(block)[:, None])
+    edges = panel_edges(block, N_PANELS)
+    width, rise, change = (jnp.diff(each, axis=0) for each in (edges, *distances(block, edges)))
+    return (width * (1 - jnp.square(rise / width) - jnp.square(change) / 12)).sum(0) / 2
+
+
+def panel_edges(block: Block, count: int, walls: tuple[Any, ...] = (-jnp.inf, jnp.inf)) -> Array:
+    """(count + 1, Dy, B) points that span the mixture between `walls`, closest at its mean."""
+    block = lax.stop_gradient(block)
+    low, high = (jnp.broadcast_to(wall, block.means[:, 0].shape)[:, None] for wall in walls)
+    centre = block.average(jnp.clip(block.means, low, high))
+    core = jnp.exp(block.average(jnp.log(block.deviations) + 0 * block.means))
+
+    def span(side: int) -> Array:
+        ends = jnp.clip(block.means + side * 5 * block.deviations, low, high) - centre[:, None]
+        return jnp.arcsinh(jnp.where(block.weights[None] > 1e-7, side * ends, 0).max(1) / core)
+
+    steps = jnp.linspace(-span(-1), span(1), count + 1, dtype=core.dtype)
+    return centre[None] + core[None] * jnp.sinh(steps)
+
+
+def distances(block: Block, points: Array) -> tuple[Array, Array]:
+    """E|Y - y| and its slope, 2 F - 1, at each of (P, Dy, B) standard `points`."""
 
     @jax.checkpoint
-    def at(step: Array) -> tuple[Array, Array, Array]:
-        y = core * jnp.sinh(step * span)
-        gaps = y[:, None] - means
-        signed = block.average(lax.erf(gaps / (2**0.5 * deviations)))
-        return y, block.average(_mean_distance(gaps, deviations)), signed
+    def at(y: Array) -> tuple[Array, Array]:
+        gaps = y[:, None] - block.means
+        signed = block.average(lax.erf(gaps / (2**0.5 * block.deviations)))
+        return block.average(mean_distance(gaps, block.deviations)), signed
 
-    ends = lax.map(at, jnp.linspace(-1, 1, _N_PANELS + 1, dtype=means.dtype))
-    width, rise, change = (jnp.diff(each, axis=0) for each in ends)
-    return (width * (1 - jnp.square(rise / width) - jnp.square(change) / 12)).sum(0) / 2
+    return lax.map(at, points)

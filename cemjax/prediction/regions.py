@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cemjax.model.experts import log_normal
+from cemjax.model.noise import log_normal
+from cemjax.model.whitening import reach_of
 from cemjax.prediction.blocks import Block, normal_cdf, normalize
+from cemjax.prediction.linked import Frame, grid_region, has_grid
 from cemjax.prediction.roots import find_root
 
 _KNOTS = np.array([-9, -5, -3.5, -2.5, -1.8, -1.2, -0.7, -0.3])
@@ -19,16 +21,21 @@ _KNOTS = np.concatenate([_KNOTS, [0], -_KNOTS[::-1]])
 """Where to look for a change of slope, in deviations about each component's mean."""
 
 _FEW_PEAKS = 8
+_LEAST_POINT_MASS = 1e-4
 
 FOOTPRINT = len(_KNOTS)
 
 
 class _Density(NamedTuple):
-    """Mixtures over one output, as (M, 1, B) arrays, to be evaluated at (P, B) points."""
+    """Mixtures over one output, as (M, 1, B) arrays, to be evaluated at (P, B) points.
+
+    With a `frame`, points are still latent, but heights are those of the density of the user's y.
+    """
 
     log_weights: Array
     means: Array
     deviations: Array
+    frame: Frame | None
 
     def expand(self, y: Array) -> tuple[Array, Array, Array]:
         """The log density and its first two derivatives."""
@@ -38,7 +45,14 @@ class _Density(NamedTuple):
         shares, pulls = jnp.exp(log_shares), -z / self.deviations
         slope = (shares * pulls).sum(0)
         bend = shares * (jnp.square(pulls - slope[None]) - self.deviations**-2)
-        return height, slope, bend.sum(0)
+        tilts = (0, 0, 0) if self.frame is None else self.frame.tilts(y)
+        return height + tilts[0], slope + tilts[1], bend.sum(0) + tilts[2]
+
+    def tilt(self, y: Array) -> Array:
+        return jnp.zeros_like(y) if self.frame is None else self.frame.tilt(y)
+
+    def inside(self, y: Array) -> Array:
+        return y if self.frame is None else jnp.clip(y, *self.frame.walls)
 
     def mass(self, low: Array, high: Array) -> Array:
         below = [normal_cdf((y[None] - self.means) / self.deviations) for y in (low, high)]
@@ -58,11 +72,43 @@ class _Profile(NamedTuple):
 
 
 def highest_density_region(block: Block, level: Array) -> Array:
-    """(1, B) levels to (2, M, B) lower and upper ends, in order and padded with NaN."""
-    n_components = len(block.log_weights)
+    """(1, B) levels to (2, M, B) lower and upper ends, in order and padded with NaN.
+
+    With a link there is room for two more, since a point mass can be an interval of its own.
+    """
+    frame = None if block.link is None else Frame.of(block, 2)
     density = _Density(
-        block.log_weights[:, None], block.means[0, :, None], block.deviations[0, :, None]
+        block.log_weights[:, None], block.means[0, :, None], block.deviations[0, :, None], frame
     )
+    if frame is None:
+        ends = _continuous(density, level, len(block.root))
+    elif has_grid(block):
+        ends = grid_region(block, level)
+    else:
+        ends = _with_point_masses(density, level, *frame.walls)
+    line = np.full((2, ends.shape[1], 1), np.nan, ends.dtype)
+    line[:, 0, 0] = -np.inf, np.inf
+    return jnp.where(level[None] == 1, line, jnp.where(level[None] == 0, jnp.nan, ends))
+
+
+def _with_point_masses(density: _Density, level: Array, low: Array, high: Array) -> Array:
+    """They have no length, so they come first, the larger before the smaller."""
+    far, size = jnp.full_like(low, reach_of(low.dtype)), len(density.means) + 2
+    masses = jnp.concatenate([density.mass(-far, low), density.mass(high, far)])
+    is_needed = (masses > _LEAST_POINT_MASS) & ((masses >= masses[::-1]) | (masses[::-1] < level))
+    rest = level - jnp.where(is_needed, masses, 0).sum(0, keepdims=True)
+    ends = _continuous(density, jnp.where(rest > 0, rest, 0.5), size)
+    ends = jnp.clip(ends, low[None], high[None])
+    ends = jnp.where(((ends[0] < ends[1]) & (rest > 0))[None], ends, jnp.nan)
+    is_reached = jnp.stack([(ends[0] <= low).any(0), (ends[1] >= high).any(0)])
+    # Past a wall, so that rounding cannot move an end off its bound.
+    ends = jnp.where(ends <= low[None], ends - 1, jnp.where(ends >= high[None], ends + 1, ends))
+    alone = jnp.where(is_needed & ~is_reached, jnp.concatenate([low - 1, high + 1]), jnp.nan)
+    return jnp.sort(jnp.concatenate([ends, jnp.stack([alone, alone])], 1), axis=1)[:, :size]
+
+
+def _continuous(density: _Density, level: Array, n_components: int) -> Array:
+    """The (2, R, B) ends of the region with mass `level`, apart from any point masses."""
     profile = _profile(lax.stop_gradient(density), level)
 
     def ends_around(n_peaks: int) -> Array:
@@ -72,19 +118,15 @@ def highest_density_region(block: Block, level: Array) -> Array:
     # M components can make M peaks, but hundreds seldom make more than a few.
     if n_components > 2 * _FEW_PEAKS:
         has_few = (profile.holds_peak.sum(0) <= _FEW_PEAKS).all()
-        ends = lax.cond(has_few, lambda: ends_around(_FEW_PEAKS), lambda: ends_around(n_components))
-    else:
-        ends = ends_around(n_components)
-
-    line = np.full((2, n_components, 1), np.nan, ends.dtype)
-    line[:, 0, 0] = -np.inf, np.inf
-    return jnp.where(level[None] == 1, line, jnp.where(level[None] == 0, jnp.nan, ends))
+        return lax.cond(has_few, lambda: ends_around(_FEW_PEAKS), lambda: ends_around(n_components))
+    return ends_around(n_components)
 
 
-def _log_floor(knots: Array, level: Array) -> Array:
+def _log_floor(density: _Density, knots: Array, level: Array) -> Array:
     """A log density below which even the whole span holds less mass than is to be left out."""
     outside = jnp.maximum(1 - level, jnp.finfo(level.dtype).eps)
-    return jnp.log(outside / (knots[-1:] - knots[:1]))
+    least_tilt = density.tilt(knots).min(0, keepdims=True)
+    return jnp.log(outside / (knots[-1:] - knots[:1])) + least_tilt
 
 
 def _profile(density: _Density, level: Array) -> _Profile:
@@ -96,7 +138,7 @@ def _profile(density: _Density, level: Array) -> _Profile:
     heights, slopes = lax.map(lambda y: density.expand(y)[:2], knots.reshape(groups.shape))
     heights, slopes = heights.reshape(shape), slopes.reshape(shape)
     # A peak stands a little above the knots beside it.
-    matters = jnp.maximum(heights[:-1], heights[1:]) > _log_floor(knots, level) - 1
+    matters = jnp.maximum(heights[:-1], heights[1:]) > _log_floor(density, knots, level) - 1
     return _Profile(knots, heights, (slopes[:-1] > 0) & (slopes[1:] <= 0) & matters)
 
 
@@ -126,12 +168,14 @@ def _ends(density: _Density, profile: _Profile, level: Array, n_peaks: int) -> A
 
     def shortfall(height: Array) -> tuple[Array, Array]:
         ends, crosses = crossings(height)
-        mass = density.mass(*jnp.split(ends, 2)).sum(0, keepdims=True)
-        retreat = jnp.where(crosses, 1 / abs(fixed.expand(lax.stop_gradient(ends))[1]), 0)
-        return level - mass, jnp.exp(height) * retreat.sum(0, keepdims=True)
+        mass = density.mass(*jnp.split(density.inside(ends), 2)).sum(0, keepdims=True)
+        ends = lax.stop_gradient(ends)
+        retreat = jnp.exp(height - fixed.tilt(ends)) / abs(fixed.expand(ends)[1])
+        moves = crosses & (fixed.inside(ends) == ends)
+        return level - mass, jnp.where(moves, retreat, 0).sum(0, keepdims=True)
 
     summit = top_heights.max(0, keepdims=True)
-    floor = jnp.minimum(_log_floor(profile.knots, level), summit)
+    floor = jnp.minimum(_log_floor(fixed, profile.knots, level), summit)
     guess = summit + jnp.log1p(-level)
     height = find_root(shortfall, floor, summit, guess, jnp.full_like(summit, 0.01))
     ends, crosses = crossings(height)

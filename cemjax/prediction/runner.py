@@ -38,7 +38,7 @@ class QueryRows(NamedTuple):
 
     x: Any
     given: tuple[Any, ...]
-    values: tuple[Any, ...]
+    values: Any
 
     @property
     def shape(self) -> Shape:

@@ -9,7 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cemjax._backend import xp
+from cemjax.model.support import Link
 from cemjax.model.whitening import Scaling
+from cemjax.prediction.linked import outer_scaling
 
 _LARGEST_SHIFT = 2**10
 """In units of y's scale. Beyond it float32 resolves less than 1e-4 of that scale."""
@@ -26,6 +29,32 @@ def locations(values: Any, scaling: Scaling) -> Any:
     """(..., Dy) points."""
     origin, offset, scale = _beside(values, scaling)
     return _rescale(values, scale, offset, origin)
+
+
+@np.errstate(all="ignore")
+def seen(values: Any, scaling: Scaling, link: Link | None) -> Any:
+    """(..., Dy) points of standard latent y, as the user's y."""
+    if link is None:
+        return locations(values, scaling)
+    origin, offset, scale = inner = _beside(values, scaling)
+    is_finite = xp.isfinite(values)
+    latent = xp.where(is_finite, values, 0) * scale + offset + origin
+    at = link.beside(latent)
+    y = at.seen(latent)
+    if isinstance(values, np.ndarray):
+        origin, offset, scale = outer_scaling(link, inner)
+        y = y.astype(values.dtype) if _fits(origin + offset, scale) else y
+    # Rounding must not put a value on a bound that has no mass.
+    low, high = (
+        np.asarray(b, y.dtype).reshape(at.step.shape)
+        for b in link.support.arrays(len(scaling.scale))[:2]
+    )
+    tiny = np.finfo(y.dtype).tiny
+    y = xp.where(at.lower.heaped, y, xp.maximum(y, np.nextafter(low, high) + tiny))
+    y = xp.where(at.upper.heaped, y, xp.minimum(y, np.nextafter(high, low) - tiny))
+    beyond = xp.where(values < 0, low, xp.where(values > 0, high, np.nan))
+    y = xp.where(is_finite, y, beyond)
+    return unitless(y) if y.dtype == values.dtype else y
 
 
 def lengths(values: Any, scaling: Scaling) -> Any:
@@ -55,8 +84,13 @@ def _rescale(values: Any, unit: Any, offset: Any = 0.0, origin: Any = 0.0) -> An
         rescaled = jnp.where(is_finite, values, 0) * unit + offset + origin
         return jnp.where(is_finite, rescaled, values)
     shift = origin + offset
-    fits = (abs(shift) <= _LARGEST_SHIFT * unit) & (np.maximum(unit, 1 / unit) <= _LARGEST_UNIT)
-    if values.dtype == np.float32 and not fits.all():
+    if values.dtype == np.float32 and not _fits(shift, unit):
         return values * unit + shift
     with np.errstate(over="ignore"):
         return jax.device_put(values * unit.astype(values.dtype) + np.asarray(shift, values.dtype))
+
+
+def _fits(shift: np.ndarray, unit: np.ndarray) -> bool:
+    """Whether float32 can hold values of about `shift`, and resolve `unit` in them."""
+    is_resolved = abs(shift) <= _LARGEST_SHIFT * unit
+    return bool((is_resolved & (np.maximum(unit, 1 / unit) <= _LARGEST_UNIT)).all())

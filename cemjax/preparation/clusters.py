@@ -92,8 +92,8 @@ def from_clusters(
     pull = mu / variance * float(architecture.n_gate_terms > 1)
     height = xp.where(active, xp.log(counts) - (pull * mu).sum(-1) / 2, ABSENT)
     linear = xp.concatenate([height[:, None], pull * stretch[: len(x)].T], -1)
-    experts = architecture.experts.from_factor(*_moved(sample, line, members, counts))
-    return cast(Components(experts, architecture.gates.from_linear(linear)), x.dtype)
+    experts = architecture.new_experts(*_moved(sample, line, members, counts))
+    return cast(Components(experts, architecture.linear_gates(linear)), x.dtype)
 
 
 def _moved(sample: Rows, line: LinearFit, members: Array, counts: Array) -> tuple[Array, Array]:

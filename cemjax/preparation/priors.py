@@ -88,7 +88,7 @@ def resolve_prior(
         return count, xp.exp(logs.sum(-1) / xp.maximum(count, 1))
 
     # The gates' terms fall into three groups: constant, linear and quadratic.
-    i, j = architecture.gates.terms(architecture.n_gate_inputs)
+    i, j = architecture.gate_terms
     in_group = np.arange(3)[:, None] == (np.sign(i) + np.sign(j))[None]
     of_inputs = relevance(line.shares.for_gates, variances.for_gates), variances.for_gates
     with_one = (xp.pad(each, (1, 0), constant_values=1) for each in of_inputs)

@@ -18,6 +18,8 @@ from cemjax._backend.xp import Array
 from cemjax.data.rows import Rows
 from cemjax.model.whitening import Inputs
 
+N_PROBES = 16
+
 
 def regress(sample: Rows, x: Array, targets: Array) -> Array:
     """The (C, 1 + Dx) least-squares coefficients of (C, N) `targets` on (Dx, N) `x`."""
@@ -104,27 +106,32 @@ def dependence(sample: Rows, x: Array, residuals: Array) -> Array:
 
 
 def rounding_variance(sample: Rows, line: LinearFit) -> Array:
-    """(Dy,) variances of the rounding that ties in y reveal; 0 without ties.
+    """(Dy,) variances of the rounding that ties among exact values of y reveal; 0 without ties.
 
-    The values at 16 quantiles stand for the column. A tied one covers a step of the grid, or, if
-    rows are heaped on it, a width in proportion to its share.
+    It is that of the finest step between values. A heap is no sign of a coarse step, so the values
+    off the heaps are looked at too.
     """
-    y, total = sample.y[:, None, :], sample.sum()
-    levels = ((np.arange(16) + 0.4142) / 16).astype(y.dtype)[None] * total
+    y, levels = sample.y, ((np.arange(N_PROBES) + 0.4142) / N_PROBES).astype(sample.y.dtype)
+    is_exact = xp.ones_like(y, bool)
+    if sample.observed and sample.observed.below is not None:
+        is_exact = sample.observed.below + sample.observed.above == 0
 
-    def bisect(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bracket
-        middle = (low + high) / 2
-        under = sample.sum(y < middle[..., None]) < levels
-        return xp.where(under, middle, low), xp.where(under, high, middle)
+    def of_output(k: Array) -> Array:
+        values, exact = xp.take(y, k, 0)[None], xp.take(is_exact, k, 0)
 
-    ends = (xp.broadcast_to(end, (len(y), 16)) for end in (sample.min(y), sample.max(y)))
-    low, _ = xp.iterate(12, bisect, tuple(ends))
-    distance = abs(y - sample.min(y, y >= low[..., None])[..., None])
-    same = distance <= 8 * np.finfo(y.dtype).eps
-    count = sample.sum(same)
-    step = sample.min(distance, ~same).min(-1, keepdims=True)
-    heap = xp.where(count >= xp.maximum(8, 0.03 * total), count / total, 0)
-    width = xp.where((count >= 2) & xp.isfinite(step), xp.maximum(step, heap), 0)
+        def probe(among: Array) -> tuple[Array, Array]:
+            """(P, N) which rows tie with each of P drawn from `among`; and the least step."""
+            drawn = sample.draw(values, xp.where(among, sample.counts, 0), levels)
+            distance = abs(values - drawn.T)
+            is_same = (distance <= 8 * np.finfo(y.dtype).eps) & exact[None]
+            step = sample.min(distance, ~is_same & exact[None]).min()
+            return is_same, xp.where(sample.sum(among) > 0, step, np.inf)
+
+        is_same, step = probe(exact)
+        step = xp.minimum(step, probe(exact & ~is_same.any(0))[1])
+        tied = (sample.sum(is_same) >= 2).mean(dtype=y.dtype)
+        return xp.where(xp.isfinite(step), tied * xp.square(step) / 12, 0)
+
+    each = xp.stack_map(of_output, np.arange(len(y), dtype=np.int32), xp.on_device(y))
     # Rounding is part of what any fit leaves over, so it cannot exceed what the line leaves.
-    return xp.minimum(xp.square(width).mean(-1) / 12, line.variance)
+    return xp.minimum(each, line.variance)

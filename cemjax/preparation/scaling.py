@@ -12,6 +12,7 @@ from cemjax._backend.xp import Array
 from cemjax.data.rows import Rows
 from cemjax.model.architecture import Architecture
 from cemjax.model.whitening import Inputs, Scaling, Whitening, reach_of
+from cemjax.preparation.aliases import find_aliases
 from cemjax.preparation.outliers import OutlierLimits, find_outliers
 from cemjax.preparation.regression import dependence
 from cemjax.preparation.sample import DataSummary, Extent, with_rare_rows
@@ -26,6 +27,7 @@ class Preprocessing(NamedTuple):
     Attributes:
         weight_scale: the factor that brings weights averaging less than 1 up to that.
         variances: of each whitened input, over all rows; 0 for one that is ignored.
+        aliases: as in a `Model`.
         log_volume: what a log density of whitened x gains in the user's units.
     """
 
@@ -34,11 +36,13 @@ class Preprocessing(NamedTuple):
     weight_scale: Array
     variances: Inputs
     log_volume: Array
+    aliases: Array
 
     def apply(self, rows: Rows) -> Rows:
         """Whiten centred rows. Absent rows become zero."""
-        x, y = self.whitening.inputs(rows.x), self.whitening.y.standardize(rows.y)
-        return rows.replace(x=x, y=y, weights=self.weight_scale * rows.weights).masked()
+        return (
+            rows.whitened(self.whitening).replace(weights=self.weight_scale * rows.weights).masked()
+        )
 
 
 class _Columns(NamedTuple):
@@ -70,16 +74,20 @@ def choose_preprocessing(
 
         return summary.sum_over_rows(of_chunk)
 
+    def decorrelate(chosen: np.ndarray) -> tuple[Array, ...]:
+        is_last = np.isin(chosen, architecture.columns.indicators)
+        return _decorrelation(standard, sum_over_rows, x, chosen, is_last)
+
     for_experts, for_gates = architecture.columns.among(split)
-    decorrelation, variances, log_stretch = _decorrelation(standard, sum_over_rows, x, for_experts)
+    decorrelation, variances, log_stretch, is_read = decorrelate(for_experts)
     gate_map = gate_variances = None
     if not architecture.gates.decorrelated:
         selection = np.eye(split, dtype=origin.dtype)[for_gates]
         gate_map = xp.where(x.varies[for_gates, None], selection, 0)
         squares = sum_over_rows(lambda rows: rows.sum(xp.square(rows.x))) / standard.sum()
-        gate_variances = xp.where(x.varies, squares, 0)[for_gates]
+        gate_variances, is_read = xp.where(x.varies, squares, 0)[for_gates], x.varies
     elif not architecture.shares_inputs:
-        gate_map, gate_variances, _ = _decorrelation(standard, sum_over_rows, x, for_gates)
+        gate_map, gate_variances, _, is_read = decorrelate(for_gates)
     whitening = Whitening(x.scaling, y.scaling, decorrelation, gate_map)
 
     sample, far_inputs = summary.sample, outliers.exceeded[:split].any()
@@ -97,6 +105,7 @@ def choose_preprocessing(
         weight_scale=xp.maximum(1, extent.n_rows.astype(origin.dtype) / extent.weight),
         variances=Inputs(variances, gate_variances),
         log_volume=log_stretch + x.scaling.log_jacobian,
+        aliases=find_aliases(architecture, standard, sum_over_rows, x.two_valued & is_read),
     )
     return preprocessing, sample
 
@@ -129,20 +138,26 @@ def _describe(tame: Rows, extent: Extent, origin: Array, outliers: OutlierLimits
 
 
 def _decorrelation(
-    sample: Rows, sum_over_rows: Callable[..., Array], x: _Columns, chosen: np.ndarray
-) -> tuple[Array, Array, Array]:
+    sample: Rows,
+    sum_over_rows: Callable[..., Array],
+    x: _Columns,
+    chosen: np.ndarray,
+    is_last: np.ndarray,
+) -> tuple[Array, ...]:
     """The (D, Dx) map from standard x to each `chosen` input's residual given those before it.
 
     The inputs on which y depends most come first, and so keep their own axes. One that the earlier
-    ones determine, such as a constant or a repeat, maps to zero, and comes last.
+    ones determine, such as a constant or a repeat, maps to zero, and comes last. Inputs that
+    are `is_last` stay behind all the others, which therefore never depend on them.
 
     Returns:
-        The map, the (D,) variances of what it gives, and its log determinant.
+        The map, the (D,) variances of what it gives, its log determinant, and which of the Dx
+        inputs it keeps.
     """
     dtype, total = sample.y.dtype, sample.sum()
     if len(chosen) > 1:
         ranking = xp.where(x.varies, dependence(sample, sample.x, sample.y), -1)[chosen]
-        chosen = xp.take(chosen, xp.argsort(-ranking, stable=True))
+        chosen = xp.take(chosen, xp.lexsort((-ranking, is_last)))
     varies = x.varies[chosen].astype(dtype)
 
     def whitener(products: Array) -> Array:
@@ -161,5 +176,6 @@ def _decorrelation(
     place = (is_at | (np.arange(len(chosen) + 1)[None] == len(chosen))).argmax(-1)
     decorrelation = xp.pad(restraint[:, None] * whiten, ((0, 0), (0, 1)))[:, place]
     log_stretch = xp.log(xp.where(restraint > 0, restraint * stretch, 1)).sum()
-    order = xp.argsort(restraint == 0, stable=True)
-    return decorrelation[order], (xp.square(restraint) * variances)[order], log_stretch
+    order = xp.lexsort((restraint == 0, is_last))
+    is_kept = xp.pad(restraint, (0, 1))[place] > 0
+    return decorrelation[order], (xp.square(restraint) * variances)[order], log_stretch, is_kept

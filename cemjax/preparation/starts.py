@@ -52,8 +52,8 @@ def at_random_rows(
         divides, PULL * active.sum(dtype=mu.dtype) * mu * line.shares.for_gates[None, None], 0
     )
     height = xp.where(active[None], -(pull * mu).sum(-1) / 2, ABSENT)
-    gates = architecture.gates.from_linear(xp.concatenate([height[..., None], pull], -1))
-    experts = architecture.experts.from_factor(coefficients[0], factors)
+    gates = architecture.linear_gates(xp.concatenate([height[..., None], pull], -1))
+    experts = architecture.new_experts(coefficients[0], factors)
     experts = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (n_starts, *leaf.shape)), experts)
     return Components(dataclasses.replace(experts, coefficients=coefficients), gates)
 
@@ -70,9 +70,9 @@ def from_far_rows(architecture: Architecture, far: Rows, line: LinearFit) -> Com
     spread = far.sum(xp.square(residuals - mean[:, None])) / count + line.variance
     slopes = xp.where(carries, line.coefficients[:, 1:], 0)
     coefficients = xp.concatenate([mean[:, None], slopes], -1)[None]
-    experts = architecture.experts.from_factor(coefficients, xp.diag(1 / xp.sqrt(spread))[None])
+    experts = architecture.new_experts(coefficients, xp.diag(1 / xp.sqrt(spread))[None])
     gate = xp.zeros_like(mean, shape=(1, 1 + architecture.n_gate_inputs))
-    return Components(experts, architecture.gates.from_linear(gate))
+    return Components(experts, architecture.linear_gates(gate))
 
 
 def _with_last(start: Components, last: Components, is_last: Array) -> Components:

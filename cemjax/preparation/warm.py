@@ -1,5 +1,7 @@
 """Starting from a model that the user gives."""
 
+import dataclasses
+
 import numpy as np
 
 from cemjax._backend import xp
@@ -48,9 +50,13 @@ def from_model(
     shift = ((old.y.origin - new.y.origin) + (old.y.offset - new.y.offset)) / new.y.scale
     coefficients = matmul(model.experts.coefficients, for_experts) * ratio[None, :, None]
     coefficients += shift[None, :, None] * for_experts[:, :1]
-    experts = architecture.experts.from_factor(coefficients, model.factor / ratio[None, None])
+    experts = architecture.new_experts(coefficients, model.experts.factor / ratio[None, None])
+    if architecture.heavy_tails and model.experts.tails is not None:
+        experts = dataclasses.replace(experts, tails=model.experts.tails)
     for_gates = for_experts
     if old.gate_map is not None or new.gate_map is not None:
         for_gates = lift(old_x.for_gates, sample.x.for_gates, old.for_gates, new.for_gates)
     quadratic = sandwich(for_gates.mT, model.gates.quadratic)
-    return Components(experts, architecture.gates.from_quadratic(quadratic))
+    return Components(
+        experts, architecture.gates.from_quadratic(quadratic, architecture.n_gate_indicators)
+    )

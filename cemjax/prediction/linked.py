@@ -1,0 +1,282 @@
+"""Kernels for a y that is linked to the latent one: moments and scores by quadrature, and grids.
+
+Quantiles, samples and distribution functions need none, since a monotone map carries them over.
+"""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cemjax._backend import xp
+from cemjax._backend.linalg import gram
+from cemjax.model.support import Link, Map
+from cemjax.model.whitening import Scaling, within_reach
+from cemjax.prediction import moments
+from cemjax.prediction.blocks import Block, normal_cdf, normal_pdf
+
+N_NODES = 32
+"""For each component: nodes of the quadrature, and on a grid the values that are summed exactly."""
+
+N_CELLS = 512
+N_HERMITE = 6
+REACH = 5.5
+
+LEAK = 1e-6
+"""The probability beyond bounds that were only inferred. No query but `log_prob` can resolve it."""
+
+
+def outer_scaling(link: Link, scaling: Scaling) -> Scaling:
+    """Units for y in these kernels. One that is curved is measured from its asymptote."""
+    at = link.beside(scaling.scale)
+    floor, ceiling = at.asymptotes
+    origin = xp.where(at.lower.curved, floor, xp.where(at.upper.curved, ceiling, scaling.origin))
+    stretch = xp.exp(at.log_stretch(scaling.origin + scaling.offset))
+    return Scaling(origin, xp.where(at.is_curved, 0, scaling.offset), stretch * scaling.scale)
+
+
+@np.errstate(all="ignore")
+def with_leak(log_prob: Any, y: Any, outer: Scaling) -> Any:
+    """`log_prob` of (..., Dy) `y`, with a faint Cauchy density wherever it had none."""
+    origin, offset, scale = (field.reshape((1,) * (y.ndim - 1) + (-1,)) for field in outer)
+    distance = xp.hypot(((y - origin - offset) / scale), 1.0)
+    leak = math.log(LEAK) - (xp.log(np.pi * scale) + 2 * xp.log(distance)).sum(-1)
+    leak = xp.broadcast_to(leak.astype(log_prob.dtype), log_prob.shape)
+    return xp.where(log_prob == -np.inf, leak, log_prob)
+
+
+class Frame(NamedTuple):
+    """Between standard latent y and y in the units of `outer_scaling`, as (Dy, ...) arrays."""
+
+    map: Map
+    shift: Array
+    scale: Array
+    outer: Scaling
+
+    @classmethod
+    def of(cls, block: Block, rank: int) -> Self:
+        like = jnp.zeros((1,) * rank, block.means.dtype)
+        inner = jax.tree.map(jnp.asarray, block.scaling)
+        both = lax.stop_gradient((inner, outer_scaling(block.link, inner)))
+        inner, outer = jax.tree.map(lambda a: a.reshape(-1, *like.shape[1:]), both)
+        at = block.link.beside(like, axis=0).moved(outer.origin)
+        return cls(at, inner.offset + jnp.where(at.is_curved, inner.origin, 0), inner.scale, outer)
+
+    def _latent(self, z: Array) -> Array:
+        return self.shift + self.scale * z
+
+    def standard(self, latent: Array) -> Array:
+        return within_reach((latent - self.shift) / self.scale)
+
+    def outward(self, y: Array) -> Array:
+        return (y - self.outer.offset) / self.outer.scale
+
+    def _inward(self, y: Array) -> Array:
+        return self.outer.offset + self.outer.scale * y
+
+    @property
+    def step(self) -> Array:
+        return self.map.step / self.outer.scale
+
+    @property
+    def walls(self) -> tuple[Array, Array]:
+        low, high = map(self.standard, self.map.walls)
+        return low, high
+
+    def smooth(self, z: Array) -> Array:
+        return self.outward(self.map.smooth(self._latent(z)))
+
+    def seen(self, z: Array) -> Array:
+        return self.outward(self.map.seen(self._latent(z)))
+
+    def latent(self, y: Array) -> Array:
+        return self.standard(self.map.latent(self._inward(y)))
+
+    def at_most(self, y: Array) -> Array:
+        return self.standard(self.map.at_most(self._inward(y)))
+
+    def tilt(self, z: Array) -> Array:
+        """What the log density of y has over that of latent y, less its value at 0."""
+        return self.map.log_stretch(self.shift) - self.map.log_stretch(self._latent(z))
+
+    def tilts(self, z: Array) -> tuple[Array, Array, Array]:
+        """`tilt` and its first two derivatives."""
+
+        def with_slope(z: Array) -> tuple[Array, Array]:
+            return jax.jvp(self.tilt, (z,), (jnp.ones_like(z),))
+
+        (tilt, slope), (_, bend) = jax.jvp(with_slope, (z,), (jnp.ones_like(z),))
+        return tilt, slope, bend
+
+
+def has_grid(block: Block) -> bool:
+    return bool(block.link.support.arrays(len(block.means))[2].any())
+
+
+class _Nodes(NamedTuple):
+    """Each component as a few values with probabilities; every field is (Dy, P, M, B)."""
+
+    values: Array
+    masses: Array
+    scores: Array  # of the values' latent y, in the component's deviations
+    rounding: Array  # the variance that a grid adds to values that are not rounded to it
+
+
+def _nodes(block: Block) -> _Nodes:
+    """The lowest values exactly, then Gauss-Legendre nodes, then all that lies above them."""
+    frame, means, deviations = Frame.of(block, 4), block.means[:, None], block.deviations[:, None]
+
+    def column(values: np.ndarray) -> np.ndarray:
+        return values.astype(means.dtype)[None, :, None, None]
+
+    # An exponential moves the mass of a square out by twice the deviation.
+    reach = REACH + jnp.where(frame.map.is_curved, jnp.minimum(2 * frame.scale * deviations, 3), 0)
+    reach, start = lax.stop_gradient((reach, means - reach * deviations))
+    first = frame.seen(jnp.maximum(start, frame.walls[0] - 1))
+    lowest = first + frame.step * column(np.arange(N_NODES if has_grid(block) else 1))
+    edges = jnp.where(frame.step > 0, frame.at_most(lowest), jnp.maximum(start, frame.walls[0]))
+    edges = jnp.clip((edges - means) / deviations, -reach, reach)
+    bottom = edges[:, -1:]
+    top = jnp.clip((frame.walls[1] - means) / deviations, bottom, reach)
+
+    places, weights = map(column, np.polynomial.legendre.leggauss(N_NODES))
+    scores = (top + bottom + (top - bottom) * places) / 2
+    masses = (top - bottom) / 2 * weights * normal_pdf(scores)
+    last = frame.seen(lax.stop_gradient(means + reach * deviations))
+
+    def joined(*parts: Array) -> Array:
+        shaped = (jnp.broadcast_to(p, (len(means), p.shape[1], *means.shape[2:])) for p in parts)
+        return jnp.concatenate(list(shaped), 1)
+
+    all_masses = joined(jnp.diff(normal_cdf(edges), axis=1, prepend=0.0), masses, normal_cdf(-top))
+    return _Nodes(
+        joined(lowest, frame.smooth(means + deviations * scores), last),
+        all_masses / all_masses.sum(1, keepdims=True),
+        joined(edges, scores, top),
+        masses.sum(1, keepdims=True) * jnp.square(frame.step) / 12,
+    )
+
+
+def mean(block: Block) -> Array:
+    """(Dy, B)."""
+    nodes = _nodes(block)
+    return block.average((nodes.masses * nodes.values).sum(1))
+
+
+def _spread(block: Block, nodes: _Nodes) -> tuple[Array, Array]:
+    """(Dy, M, B) means of the components about that of the whole, and their variances."""
+    means = (nodes.masses * nodes.values).sum(1)
+    variances = (nodes.masses * jnp.square(nodes.values - means[:, None])).sum(1)
+    return means - block.average(means)[:, None], variances + nodes.rounding[:, 0]
+
+
+def std(block: Block) -> Array:
+    """(Dy, B)."""
+    means, variances = _spread(block, _nodes(block))
+    return jnp.sqrt(block.average(jnp.square(means) + variances))
+
+
+def covariance(block: Block) -> Array:
+    """(Dy, Dy, B). Within a component, by Mehler's series in the latent correlation."""
+    nodes = _nodes(block)
+    means, variances = _spread(block, nodes)
+    rho = gram((block.root / block.deviations[..., 0].T[..., None]).mT).transpose(1, 2, 0)[
+        ..., None
+    ]
+    centred = nodes.values - (nodes.masses * nodes.values).sum(1, keepdims=True)
+    within, before, hermite = 0.0, jnp.zeros_like(nodes.scores), jnp.ones_like(nodes.scores)
+    for k in range(1, N_HERMITE + 1):
+        before, hermite = hermite, nodes.scores * hermite - (k - 1) * before
+        share = (nodes.masses * centred * hermite).sum(1)
+        within += rho**k * share[:, None] * share[None] / math.factorial(k)
+    is_own = np.eye(len(means), dtype=bool)[..., None, None]
+    each = jnp.where(is_own, variances[None], within) + means[:, None] * means[None]
+    return (block.weights[None, None] * each).sum(2)
+
+
+def crps(block: Block, y: Array) -> Array:
+    """(Dy, B) y, less the outer origin, to the integral of (F - [y <= t])^2 over t, by panels."""
+    frame = Frame.of(block, 2)
+    is_infinite, y = jnp.isinf(y), within_reach(frame.outward(y))
+    edges = jax.vmap(frame.seen)(_covering(block, frame, moments.N_PANELS))
+    inner = jnp.clip(y, edges[0], edges[-1])
+    values = jnp.concatenate([edges, inner[None]])
+    places = jax.vmap(frame.latent)(values)
+    # Where rounding has put a value on its asymptote, any point far out will do.
+    places = jnp.clip(places, *_covering(block, frame, 1)[:, None])
+    points: Any = [values, places, *moments.distances(block, places)]
+    if has_grid(block):
+        points.append(lax.map(block.cdf, jax.vmap(frame.at_most)(lax.stop_gradient(values))))
+
+    def integral(side: int) -> Array:
+        is_own = side * (edges - inner[None]) > 0
+        value, place, distance, signed, *cell = (jnp.where(is_own, a[:-1], a[-1:]) for a in points)
+        width, run, rise, change = (jnp.diff(a, axis=0) for a in (value, place, distance, signed))
+        average = jnp.clip(rise / jnp.where(run > 0, run, 1), signed[:-1], signed[1:])
+        squares = jnp.square(average - side) + jnp.square(change) / 12
+        if cell:  # within one step, F is level
+            is_level = width < 1.5 * frame.step[None]
+            squares = jnp.where(is_level, jnp.square(2 * cell[0][:-1] - 1 - side), squares)
+        return (width * squares).sum(0) / 4
+
+    return jnp.where(is_infinite, jnp.inf, integral(-1) + integral(1) + abs(y - inner))
+
+
+def _covering(block: Block, frame: Frame, count: int) -> Array:
+    """`panel_edges` that reach the values on the bounds, which on a grid lie beyond the walls."""
+    low, high = frame.walls
+    ends = (frame.standard(frame.map.latent(bound)) for bound in (frame.map.low, frame.map.high))
+    walls = map(jnp.where, (frame.map.lower.heaped, frame.map.upper.heaped), ends, (low, high))
+    return moments.panel_edges(block, count, tuple(walls))
+
+
+class Cells(NamedTuple):
+    """A grid's values in runs, in order, which are single values where the mass is dense.
+
+    Every field is (P, Dy, B).
+    """
+
+    first: Array  # the standard latent y of the lowest value in each run
+    last: Array
+    masses: Array
+    heights: Array  # the mass of each value; -1 in a run that is empty
+
+    @classmethod
+    def of(cls, block: Block) -> Self:
+        block = lax.stop_gradient(block)
+        frame = Frame.of(block, 2)
+        last = jax.vmap(frame.seen)(_covering(block, frame, N_CELLS))
+        step = jnp.where(frame.step > 0, frame.step, 1)[None]
+        counts = jnp.round(jnp.diff(last, axis=0, prepend=last[:1] - step) / step)
+        below = lax.map(block.cdf, jax.vmap(frame.at_most)(last))
+        masses = jnp.where(counts > 0, jnp.diff(below, axis=0, prepend=0.0), 0)
+        first, last = (jax.vmap(frame.latent)(end) for end in (last - (counts - 1) * step, last))
+        return cls(first, last, masses, jnp.where(counts > 0, masses / counts, -1))
+
+
+def grid_mode(block: Block) -> Array:
+    """(1, B): the standard latent y of the likeliest value on the grid."""
+    cells = Cells.of(block)
+    return jnp.take_along_axis((cells.first + cells.last) / 2, cells.heights.argmax(0)[None], 0)[0]
+
+
+def grid_region(block: Block, level: Array) -> Array:
+    """(2, M + 2, B) standard latent ends of the fewest values that hold the (1, B) `level`."""
+    first, last, masses, heights = (field[:, 0] for field in Cells.of(block))
+    order = jnp.argsort(-heights, axis=0)
+    before = jnp.cumsum(ordered := jnp.take_along_axis(masses, order, 0), 0) - ordered
+    least = jnp.where(before < level, jnp.take_along_axis(heights, order, 0), jnp.inf).min(0)
+    # An empty run goes with the one before it.
+    filled = lax.cummax(jnp.where(heights >= 0, jnp.arange(len(heights))[:, None], 0))
+    is_in = jnp.take_along_axis(heights >= least[None], filled, 0)
+    padded = jnp.pad(is_in, ((1, 1), (0, 0)))
+    ends = [
+        jnp.where(is_in & ~padded[:-2], first, jnp.nan),
+        jnp.where(is_in & ~padded[2:], last, jnp.nan),
+    ]
+    size = len(block.root) + 2
+    padding = ((0, 0), (0, size), (0, 0))
+    return jnp.pad(jnp.sort(jnp.stack(ends), axis=1), padding, constant_values=np.nan)[:, :size]
