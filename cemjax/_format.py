@@ -12,15 +12,15 @@ from cemjax._backend.trees import cast
 from cemjax.ensemble.model import Ensemble, Member, Shrinkage
 from cemjax.ensemble.warp import Warp
 from cemjax.model.architecture import Architecture
-from cemjax.model.columns import Flat, InputColumns, Names
 from cemjax.model.components import Components
 from cemjax.model.experts import COVARIANCES
 from cemjax.model.gates import GATES
 from cemjax.model.model import Model, check_shapes
 from cemjax.model.noise import LADDER
-from cemjax.model.schema import Levels, Numbers, Schema
 from cemjax.model.support import Link, Side, Support
 from cemjax.model.whitening import Scaling, Whitening, reach_of, split_shift
+from cemjax.tables.columns import Flat, InputColumns, Names
+from cemjax.tables.schema import Levels, Numbers, Schema
 
 FORMAT, VERSION = "cemjax", 2
 
@@ -200,20 +200,18 @@ def _check_columns(header: dict[str, Any], sizes: dict[str, int]) -> None:
     def lists(value: Any, kind: type) -> bool:
         return isinstance(value, list) and all(type(each) is kind for each in value)
 
-    widths = dict(sizes)
-    if schema := _schema_of(header):
-        widths["x"] = len(schema.codings)
-        if (len(schema.sources), [*schema.indicators]) != (
-            sizes["x"],
-            header["inputs"]["indicators"],
-        ):
-            raise ValueError("schema must describe each of the inputs")
+    widths = sizes | {"x": len(header["schema"])} if header["schema"] else sizes
     for side in "xy":
         flat, names, width = header["flat"][side], header["names"][side], widths[side]
         if not isinstance(flat, bool) or (flat and sizes[side] > 1):
             raise ValueError(f"flat.{side} must be a boolean, and false for several columns")
         if names is not None and not (lists(names, str) and len(names) == width):
             raise ValueError(f"names.{side} must list a string for each of {width} columns")
+    if (schema := _schema_of(header)) and (
+        len(schema.sources) != sizes["x"]
+        or list(schema.indicators) != header["inputs"]["indicators"]
+    ):
+        raise ValueError("schema must describe each of the inputs")
     for part, own in header["inputs"].items():
         if own is None:
             continue

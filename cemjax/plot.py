@@ -11,12 +11,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cemjax.data.intervals import Interval, named_ends
-from cemjax.data.queries import encode, read_y
-from cemjax.data.tables import require_paired
-from cemjax.model.columns import find_column, labels, printable
+from cemjax.data.queries import read_y, require_single
 from cemjax.model.model import Predictor
-from cemjax.model.schema import Levels, Numbers, Schema
 from cemjax.prediction.mixture import Mixture, by_component, predict
+from cemjax.tables.columns import find_column, labels, printable
+from cemjax.tables.frames import require_paired
+from cemjax.tables.schema import Levels, Numbers, Schema
 
 try:
     from matplotlib import pyplot as plt
@@ -186,7 +186,8 @@ class _Sweep(NamedTuple):
 
 
 def _sweep(model: Any, x: Any, input: int | str) -> _Sweep:
-    rows = np.asarray(encode(model, x), np.float64).reshape(-1, model.n_inputs)
+    require_single(model)
+    rows = np.asarray(model.encode(x), np.float64).reshape(-1, model.n_inputs)
     if not len(rows):
         raise ValueError("x has no rows to draw.")
     schema = model.schema or Schema(model.names.x, (Numbers(0, False),) * model.n_inputs)

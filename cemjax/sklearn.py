@@ -16,11 +16,8 @@ except ImportError as error:
         'cemjax.sklearn needs scikit-learn. In a clone of cemjax, run: pip install ".[sklearn]"'
     ) from error
 
-from cemjax.data.arrays import has_mask, to_floats
 from cemjax.data.checks import distinct_rows, read_on_host
-from cemjax.data.encoding import encode, schema_for
 from cemjax.data.intervals import Interval, named_ends
-from cemjax.data.tables import as_table, require_paired
 from cemjax.data.targets import with_support
 from cemjax.ensemble.building import fit_ensemble
 from cemjax.ensemble.fitter import N_PASSES
@@ -31,6 +28,9 @@ from cemjax.model.gates import GateKind
 from cemjax.model.support import Support
 from cemjax.prediction.mixture import Mixture, predict
 from cemjax.preparation.priors import Prior
+from cemjax.tables.arrays import has_mask, to_floats
+from cemjax.tables.encoding import encode, schema_for
+from cemjax.tables.frames import as_table, require_paired
 
 __all__ = ["CEMRegressor", "log_likelihood_scorer"]
 

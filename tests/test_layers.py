@@ -10,6 +10,7 @@ import cemjax
 ROOT = Path(cemjax.__file__).parent
 LAYERS = [
     "_backend",
+    "tables",
     "model",
     "data",
     "preparation",

@@ -11,6 +11,7 @@ import cemjax
 from cemjax import Interval, Support
 from cemjax.data.checks import read
 from cemjax.data.targets import choose_link
+from cemjax.tables.columns import Flat
 
 WEIGHTS, MEANS, DEVIATIONS = (
     np.array([0.5, 0.3, 0.2]),
@@ -50,9 +51,7 @@ def latent_model():
         SLOPES[:, None, None] * ones,
         DEVIATIONS[:, None, None] ** 2,
     )
-    return dataclasses.replace(
-        cemjax.Model.from_parameters(theta), flat=cemjax.model.columns.Flat(y=True)
-    )
+    return dataclasses.replace(cemjax.Model.from_parameters(theta), flat=Flat(y=True))
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -118,7 +117,9 @@ def test_modes_and_regions(case):
     lows, highs = map(np.asarray, p.highest_density_region(0.8))
     is_grid, modes = counts.min() > 1, np.asarray(p.mode())
     for row, own in enumerate(np.bincount(which, each) for each in masses):
-        heights = own if is_grid else np.where(counts > 1, np.inf, own / (np.gradient(ys)[first] + 1e-30))
+        heights = (
+            own if is_grid else np.where(counts > 1, np.inf, own / (np.gradient(ys)[first] + 1e-30))
+        )
         assert modes[row] == pytest.approx(
             values[np.where(np.isinf(heights), 0, heights).argmax()], abs=0.011
         )
@@ -142,7 +143,7 @@ def test_queries_are_differentiable_under_jit():
         )
 
     np.testing.assert_allclose(
-        jax.jacrev(answers)(0.3), (answers(0.31) - answers(0.29)) / 0.02, rtol=0.01
+        jax.jacrev(answers)(1.0), (answers(1.01) - answers(0.99)) / 0.02, rtol=0.01
     )
 
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from samples import compilations
 
 from cemjax import Model, log_prob, predict
-from cemjax.model.columns import Flat, Names
+from cemjax.tables.columns import Flat, Names
 
 rng = np.random.default_rng(1)
 X = pd.DataFrame(rng.normal(size=(5, 2)), columns=["a", "b"])

@@ -12,7 +12,7 @@ from mixtures import Oracle, random_joint
 from numpy.testing import assert_allclose, assert_array_equal
 
 from cemjax import Model, plot, predict
-from cemjax.model.columns import Names
+from cemjax.tables.columns import Names
 
 rng = np.random.default_rng(2)
 JOINT = random_joint(rng, n_components=4, width=5)

@@ -9,14 +9,14 @@ import numpy as np
 
 from cemjax._backend import xp
 from cemjax._backend.trees import stays_on_device
-from cemjax.data.arrays import Columns, read_columns, to_floats
-from cemjax.data.encoding import read_inputs
 from cemjax.data.intervals import named_ends, read_ends
-from cemjax.data.tables import Indexes, require_paired
-from cemjax.model.columns import Flat, Names
 from cemjax.model.noise import Observed
-from cemjax.model.schema import Schema, input_names
 from cemjax.model.support import Link
+from cemjax.tables.arrays import Columns, read_columns, to_floats
+from cemjax.tables.columns import Flat, Names
+from cemjax.tables.encoding import read_inputs
+from cemjax.tables.frames import Indexes, require_paired
+from cemjax.tables.schema import Schema, input_names
 
 
 class Data(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from cemjax.data.checks import Data
-from cemjax.data.tables import as_table, require_paired
+from cemjax.tables.frames import as_table, require_paired
 
 
 def number_groups(data: Data, labels: Any, argument: str = "groups") -> tuple[np.ndarray, int]:

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from cemjax._backend import xp
-from cemjax.data.arrays import Columns
-from cemjax.data.tables import as_table
+from cemjax.tables.arrays import Columns
+from cemjax.tables.frames import as_table
 
 
 @jax.tree_util.register_dataclass

@@ -1,22 +1,19 @@
 """The input edge of a query: check what the user passed against a model, and centre it."""
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cemjax._backend.trees import cast, stays_on_device
-from cemjax.data.arrays import Columns, describe_entry, read_columns, to_floats
-from cemjax.data.encoding import read_inputs
 from cemjax.data.intervals import named_ends, read_ends
 from cemjax.data.packing import centre
-from cemjax.data.tables import Indexes, require_paired
 from cemjax.data.targets import working
 from cemjax.model.model import Predictor
 from cemjax.model.noise import Observed
-from cemjax.model.schema import input_names
 from cemjax.model.support import Link, plain_link
+from cemjax.tables.arrays import describe_entry, read_rows_of, to_floats
+from cemjax.tables.frames import Indexes, require_paired
 
 Shape = tuple[int, ...]
 
@@ -35,26 +32,15 @@ def require_single(model: Predictor) -> None:
 
 def read_x(model: Predictor, x: Any) -> Any:
     """`x` as centred (..., Dx) rows in the model's dtype; NumPy unless it stays on its device."""
-    inputs = encode(model, x)
-    return centred(inputs, model.whitening.x.origin)
-
-
-def encode(model: Any, x: Any) -> Any:
-    """`x` as checked (..., Dx) numbers."""
     require_single(model)
-    read = partial(_read, width=model.n_inputs, flat=model.flat.x)
-    columns = read_inputs("x", x, model.schema, read)
-    columns.require_names(model.names.x)
-    if not stays_on_device(columns.values) and not np.isfinite(columns.values).all():
-        columns._replace(names=input_names(model)).require_finite()
-    return columns.values
+    return centred(model.encode(x), model.whitening.x.origin)
 
 
 def read_y(
     argument: str, y: Any, width: int, flat: bool, names: tuple[str, ...] | None
 ) -> tuple[Any, Any]:
     """Checked (..., Dy) values and `None`, or the two ends of an `Interval`."""
-    columns, high = read_ends(argument, y, lambda name, end: _read(name, end, width, flat))
+    columns, high = read_ends(argument, y, lambda name, end: read_rows_of(name, end, width, flat))
     if width > 1:  # one output cannot be confused with another
         columns.require_names(names)
     low = columns.values
@@ -65,20 +51,6 @@ def read_y(
             entry = describe_entry(np.argwhere(np.atleast_1d((low > high).any(-1)))[0], None)
             raise ValueError(f"{argument} must have low <= high, but {entry} has not.")
     return low, high
-
-
-def _read(argument: str, value: Any, width: int, flat: bool) -> Columns:
-    def is_flat(array: Any, is_table: bool) -> bool:
-        is_vector = width == 1 and array.ndim <= 1 and array.shape != (1,)
-        return is_vector or (flat and not is_table)
-
-    columns = read_columns(argument, value, is_flat)
-    if (shape := columns.values.shape)[-1:] != (width,):
-        raise ValueError(
-            f"{argument} must have {width} column{'s' * (width > 1)}, as shape (..., {width}); "
-            f"got shape {shape}."
-        )
-    return columns
 
 
 def centred(values: Any, origin: Any) -> Any:

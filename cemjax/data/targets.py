@@ -12,10 +12,10 @@ import numpy as np
 from cemjax._backend import xp
 from cemjax._backend.trees import cast, stays_on_device
 from cemjax._backend.xp import Array
-from cemjax.data.arrays import describe_entry
 from cemjax.data.checks import Data
 from cemjax.model.architecture import Architecture
 from cemjax.model.support import NO_KNEE, Link, Side, Support, plain_link
+from cemjax.tables.arrays import describe_entry
 
 
 def read_support(options: Any) -> Support | None:

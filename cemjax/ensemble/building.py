@@ -12,12 +12,9 @@ from jax.typing import ArrayLike
 from cemjax._backend.keys import read_key
 from cemjax._backend.progress import progress_bar
 from cemjax._backend.trees import cast, stays_on_device, take
-from cemjax.data.arrays import to_floats
 from cemjax.data.checks import distinct_rows, read_on_host
-from cemjax.data.encoding import learn_schema
 from cemjax.data.folds import number_groups
 from cemjax.data.packing import choose_origin
-from cemjax.data.tables import as_table
 from cemjax.data.targets import in_latent
 from cemjax.ensemble import calibration, recipes
 from cemjax.ensemble.fitter import resized
@@ -28,8 +25,11 @@ from cemjax.ensemble.search import calibrate_on_folds, pilot_score, search
 from cemjax.fitting.reports import report_outliers
 from cemjax.model.architecture import Architecture
 from cemjax.model.gates import LinearGates
-from cemjax.model.schema import Schema
 from cemjax.model.support import Support
+from cemjax.tables.arrays import to_floats
+from cemjax.tables.encoding import learn_schema
+from cemjax.tables.frames import as_table
+from cemjax.tables.schema import Schema
 
 
 @dataclasses.dataclass(frozen=True)

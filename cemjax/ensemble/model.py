@@ -12,12 +12,12 @@ from cemjax._backend.linalg import matmul, with_intercept
 from cemjax._backend.xp import Array
 from cemjax.ensemble.warp import Warp
 from cemjax.model.architecture import Architecture
-from cemjax.model.columns import Flat, InputColumns, Names
 from cemjax.model.components import Components
 from cemjax.model.model import Labelled
-from cemjax.model.schema import Schema
 from cemjax.model.support import Link
 from cemjax.model.whitening import Inputs, Whitening
+from cemjax.tables.columns import Flat, InputColumns, Names
+from cemjax.tables.schema import Schema
 
 
 class Member(NamedTuple):

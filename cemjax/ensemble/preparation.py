@@ -21,7 +21,6 @@ from cemjax.ensemble.warp import Warp
 from cemjax.fitting.options import read_prior
 from cemjax.fitting.sources import DeviceRows
 from cemjax.model.architecture import Architecture
-from cemjax.model.columns import InputColumns
 from cemjax.model.components import ResolvedPrior
 from cemjax.model.experts import DiagonalExperts, Experts
 from cemjax.model.gates import FullGates, LinearGates
@@ -31,6 +30,7 @@ from cemjax.preparation.priors import resolve_prior
 from cemjax.preparation.regression import count_used
 from cemjax.preparation.scaling import Preprocessing, choose_preprocessing
 from cemjax.preparation.starts import Starter
+from cemjax.tables.columns import InputColumns
 
 ENOUGH_HELD_OUT = 800
 """Folds are fitted until they hold out this many rows."""

@@ -14,7 +14,6 @@ from cemjax._backend.hardware import bucket
 from cemjax._backend.progress import progress_bar
 from cemjax._backend.trees import cast, take, under_trace
 from cemjax.data.checks import Data, read, require_alike
-from cemjax.data.encoding import schema_for
 from cemjax.data.packing import choose_origin, pack
 from cemjax.data.rows import MESH_AXIS, Rows
 from cemjax.data.targets import choose_link, in_latent, read_support, with_support
@@ -24,8 +23,9 @@ from cemjax.fitting.options import Options, StaticOptions, TracedOptions, read_o
 from cemjax.fitting.reports import report_outliers
 from cemjax.fitting.result import FitResult
 from cemjax.fitting.status import Status, warn_unless_converged
-from cemjax.model.schema import Schema
 from cemjax.model.support import Link
+from cemjax.tables.encoding import schema_for
+from cemjax.tables.schema import Schema
 
 
 def fit_many(

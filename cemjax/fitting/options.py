@@ -21,12 +21,12 @@ from cemjax.data.targets import require_independent
 from cemjax.methods import choose_method
 from cemjax.methods.base import Method
 from cemjax.model.architecture import Architecture
-from cemjax.model.columns import Flat, InputColumns, find_columns
 from cemjax.model.experts import COVARIANCES, CovarianceKind, TailKind
 from cemjax.model.gates import GATES, GateKind
 from cemjax.model.model import Model
 from cemjax.model.support import Support
 from cemjax.preparation.priors import DEFAULT, Prior
+from cemjax.tables.columns import Flat, InputColumns, find_columns
 
 MAX_ITER = 1000
 TOL = 1e-5

@@ -7,9 +7,9 @@ import numpy as np
 
 from cemjax._backend.warnings import StrayRowWarning, warn
 from cemjax.data.checks import Data
-from cemjax.model.columns import labels
-from cemjax.model.schema import input_names
 from cemjax.preparation.outliers import OutlierLimits
+from cemjax.tables.columns import labels
+from cemjax.tables.schema import input_names
 
 MOST_NAMED = 10
 

@@ -12,7 +12,6 @@ from cemjax._backend.keys import read_key
 from cemjax._backend.progress import progress_bar
 from cemjax._backend.trees import take
 from cemjax.data.checks import Data, read_on_host
-from cemjax.data.encoding import schema_for
 from cemjax.data.folds import number_groups, random_folds
 from cemjax.data.packing import choose_origin, pack
 from cemjax.data.targets import with_support
@@ -25,6 +24,7 @@ from cemjax.fitting.sources import DeviceRows
 from cemjax.fitting.status import Status, warn_unless_converged
 from cemjax.model.model import Model
 from cemjax.preparation.outliers import OutlierLimits
+from cemjax.tables.encoding import schema_for
 
 
 class CrossValidation(NamedTuple):

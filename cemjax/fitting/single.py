@@ -13,7 +13,6 @@ from cemjax._backend.progress import progress_bar
 from cemjax._backend.threads import one_blas_thread
 from cemjax._backend.trees import is_traced, under_trace
 from cemjax.data.checks import Data, read, read_validation, require_rows
-from cemjax.data.encoding import schema_for
 from cemjax.data.packing import choose_origin, pack
 from cemjax.data.rows import Rows
 from cemjax.data.targets import with_support
@@ -24,6 +23,7 @@ from cemjax.fitting.solve import Solution, first_start, not_differentiable, solv
 from cemjax.fitting.sources import DeviceRows, HostChunks, over_mesh, place
 from cemjax.fitting.status import Status, warn_unless_converged
 from cemjax.model.model import Model
+from cemjax.tables.encoding import schema_for
 
 T = TypeVar("T")
 

@@ -18,10 +18,8 @@ from cemjax.data.checks import (
     require_alike,
     require_valid,
 )
-from cemjax.data.encoding import learn_schema, schema_for
 from cemjax.data.packing import choose_origin, pack, regroup
 from cemjax.data.rows import Rows
-from cemjax.data.tables import as_table
 from cemjax.data.targets import choose_link, in_latent, read_support
 from cemjax.fitting.loop import Problem, State
 from cemjax.fitting.options import Options, StaticOptions, read_options
@@ -30,6 +28,8 @@ from cemjax.fitting.single import conclude
 from cemjax.fitting.solve import solve
 from cemjax.fitting.sources import Advance, RowSource, from_host, measure, whiten
 from cemjax.model.components import Statistics
+from cemjax.tables.encoding import learn_schema, schema_for
+from cemjax.tables.frames import as_table
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from cemjax.fitting.status import Status
-from cemjax.model.columns import labels
 from cemjax.model.model import Model
 from cemjax.model.noise import LADDER
 from cemjax.model.parameters import GaussianGates, Parameters
+from cemjax.tables.columns import labels
 
 
 class Summary(str):

@@ -5,12 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cemjax._backend.xp import Array
-from cemjax.model.columns import InputColumns
 from cemjax.model.experts import Experts
 from cemjax.model.gates import FullGates, Gates
 from cemjax.model.noise import LADDER
+from cemjax.tables.columns import MAX_INPUTS, InputColumns
 
-MAX_INPUTS = 1024
 MAX_INPUTS_OF_FULL_GATES = 256
 MAX_OUTPUTS = 256
 MAX_COMPONENTS = 1024

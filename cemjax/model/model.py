@@ -13,16 +13,18 @@ from jax.typing import ArrayLike
 
 from cemjax._backend import xp
 from cemjax._backend.linalg import bordered
-from cemjax._backend.trees import cast, in_float64, is_traced, readable
+from cemjax._backend.trees import cast, in_float64, is_traced, readable, stays_on_device
 from cemjax.model.architecture import Architecture
-from cemjax.model.columns import Flat, InputColumns, Names, labels
 from cemjax.model.components import Components
 from cemjax.model.experts import CovarianceKind, Experts, TailKind
 from cemjax.model.gates import GateKind, Gates
 from cemjax.model.parameters import Joint, Parameters, condition, externalize, internalize
-from cemjax.model.schema import Schema, input_names
 from cemjax.model.support import Link, Support
 from cemjax.model.whitening import Whitening
+from cemjax.tables.arrays import read_rows_of
+from cemjax.tables.columns import Flat, InputColumns, Names, labels
+from cemjax.tables.encoding import read_inputs
+from cemjax.tables.schema import Schema, input_names
 
 
 class Predictor(Protocol):
@@ -51,6 +53,8 @@ class Predictor(Protocol):
     def factor(self) -> Array:
         """(M, Dy, Dy) lower-triangular U with U'U = Omega^-1, for standard y."""
 
+    def encode(self, x: Any) -> np.ndarray: ...
+
     def mixture_at(self, x: Array) -> tuple[Array, Array]:
         """(Dx, B) centred inputs to (M, B) log weights and (Dy, M, B) means of standard y."""
 
@@ -59,6 +63,8 @@ class Labelled:
     """What a `Model` and an `Ensemble` alike know of the user's x and y."""
 
     whitening: Whitening
+    flat: Flat
+    names: Names
     schema: Schema | None
     link: Link | None
 
@@ -82,9 +88,12 @@ class Labelled:
 
     def encode(self, x: Any) -> np.ndarray:
         """A table as (N, Dx) numbers, which queries take too, and which can pass under `jit`."""
-        from cemjax.data.queries import encode  # the one place where a model calls on the edge
-
-        return encode(self, x)
+        read = partial(read_rows_of, width=self.n_inputs, flat=self.flat.x)
+        columns = read_inputs("x", x, self.schema, read)
+        columns.require_names(self.names.x)
+        if not stays_on_device(columns.values) and not np.isfinite(columns.values).all():
+            columns._replace(names=input_names(self)).require_finite()
+        return columns.values
 
     def labelled(self, like: Any) -> Self:
         """With the columns and the link of some data, or of another model."""

@@ -28,8 +28,6 @@ from cemjax.data.queries import (
     to_latent,
     upper_latent,
 )
-from cemjax.data.tables import Indexes
-from cemjax.model.columns import find_columns
 from cemjax.model.model import Predictor
 from cemjax.model.noise import LADDER
 from cemjax.model.support import Link
@@ -37,6 +35,8 @@ from cemjax.model.whitening import Scaling
 from cemjax.prediction import linked, modes, moments, quantiles, regions, sampling, unscaling
 from cemjax.prediction.blocks import Outputs, factors, link_of, scaling_of
 from cemjax.prediction.runner import Query, QueryRows, evaluate
+from cemjax.tables.columns import find_columns
+from cemjax.tables.frames import Indexes
 
 
 def predict(model: Predictor, x: Any) -> "Mixture":

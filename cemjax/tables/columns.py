@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+MAX_INPUTS = 1024
+
 
 class Flat(NamedTuple):
     """Whether x and y came without a column axis."""

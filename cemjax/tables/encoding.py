@@ -11,11 +11,10 @@ import numpy as np
 
 from cemjax._backend.trees import stays_on_device
 from cemjax._backend.warnings import UnseenValueWarning, warn
-from cemjax.data.arrays import Columns, table_to_floats, to_floats
-from cemjax.data.tables import Table, as_table, categories_of, index_of
-from cemjax.model.architecture import MAX_INPUTS
-from cemjax.model.columns import labels
-from cemjax.model.schema import Levels, Numbers, Schema
+from cemjax.tables.arrays import Columns, table_to_floats, to_floats
+from cemjax.tables.columns import MAX_INPUTS, labels
+from cemjax.tables.frames import Table, as_table, categories_of, index_of
+from cemjax.tables.schema import Levels, Numbers, Schema
 
 MOST_CODES = 12
 """Text that looks like numbers or dates passes for categories if it has no more levels."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from cemjax.model.columns import labels, printable
+from cemjax.tables.columns import labels, printable
 
 
 class Numbers(NamedTuple):

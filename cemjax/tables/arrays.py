@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cemjax._backend.trees import is_traced, stays_on_device
-from cemjax.data.tables import NUMERIC, Table, as_names, as_table, index_of, times_error
+from cemjax.tables.frames import NUMERIC, Table, as_names, as_table, index_of, times_error
 
 
 def describe_entry(index: Sequence[int], names: Sequence[str] | None) -> str:
@@ -145,3 +145,19 @@ def read_columns(argument: str, value: Any, is_flat: Callable[[Any, bool], bool]
     if names and array.shape[-1:] != (len(names),):  # they name something other than columns
         names = None
     return Columns(argument, array, flat, names)
+
+
+def read_rows_of(argument: str, value: Any, width: int, flat: bool) -> Columns:
+    """(..., `width`) values for a query, where a model fitted to `flat` ones takes no last axis."""
+
+    def is_flat(array: Any, is_table: bool) -> bool:
+        is_vector = width == 1 and array.ndim <= 1 and array.shape != (1,)
+        return is_vector or (flat and not is_table)
+
+    columns = read_columns(argument, value, is_flat)
+    if (shape := columns.values.shape)[-1:] != (width,):
+        raise ValueError(
+            f"{argument} must have {width} column{'s' * (width > 1)}, as shape (..., {width}); "
+            f"got shape {shape}."
+        )
+    return columns
