@@ -9,18 +9,18 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from cemjax._backend.keys import read_key
-from cemjax._backend.progress import progress_bar
+from cemjax._backend.keys import Key, read_key
+from cemjax._backend.progress import Tick, progress_bar
 from cemjax._backend.trees import cast, stays_on_device, take
-from cemjax.data.checks import distinct_rows, read_on_host
+from cemjax.data.checks import Data, distinct_rows, read_on_host
 from cemjax.data.folds import number_groups
 from cemjax.data.packing import choose_origin
 from cemjax.data.targets import in_latent
 from cemjax.ensemble import calibration, recipes
 from cemjax.ensemble.fitter import resized
-from cemjax.ensemble.links import candidate_links
+from cemjax.ensemble.links import LEAST_GAIN, candidate_links
 from cemjax.ensemble.model import Ensemble
-from cemjax.ensemble.preparation import prepare
+from cemjax.ensemble.preparation import Setup, prepare
 from cemjax.ensemble.search import calibrate_on_folds, pilot_score, search
 from cemjax.fitting.reports import report_outliers
 from cemjax.model.architecture import Architecture
@@ -92,16 +92,8 @@ def fit_ensemble(
         if not group_of.any():
             raise ValueError("groups must have two or more labels, so that one can be held out.")
     with progress_bar(progress, "members") as tick, np.errstate(all="ignore"):
-        latent = [
-            in_latent(distinct, link, data.y_high is not None)
-            for link in candidate_links(distinct, support)
-        ]
-        setups = [prepare(each, group_of, read_key(key).generator(), tick) for each in latent]
-        scores = [
-            pilot_score(setup.fitter) + setup.log_jacobian for setup in setups if len(setups) > 1
-        ]
-        choice = int(np.argmax(scores or [0]))
-        data, (fitter, preprocessing, warp, log_jacobian) = latent[choice], setups[choice]
+        data, setup = _best_setup(distinct, support, group_of, read_key(key), tick)
+        fitter, preprocessing, warp, log_jacobian = setup
         report_outliers([data], choose_origin(data), preprocessing.outliers)
         n_bred = math.ceil(6 * effort)
         n_kept = math.ceil(effort * (32 if fitter.shared.n_rows < 4000 else 24))
@@ -124,11 +116,25 @@ def fit_ensemble(
         preprocessing.whitening.completed(),
         warp,
     )
-    model = Ensemble(
-        *jax.device_put(cast(leaves, data.dtype)), fitter.architecture.columns
-    ).labelled(data)
+    model = Ensemble(*jax.device_put(cast(leaves, data.dtype)))
+    model = dataclasses.replace(model, columns=fitter.architecture.columns).labelled(data)
     held_out = float(corrections.log_likelihood + log_jacobian)
     return EnsembleResult(model, held_out, chosen.size, weights[:-1])
+
+
+def _best_setup(
+    data: Data, support: Any, group_of: np.ndarray | None, key: Key, tick: Tick
+) -> tuple[Data, Setup]:
+    """The rows in the latent y under which a few members score best when held out."""
+    latent = [
+        in_latent(data, link, data.y_high is not None) for link in candidate_links(data, support)
+    ]
+    setups = [prepare(each, group_of, key.generator(), tick) for each in latent]
+    if len(setups) == 1:
+        return latent[0], setups[0]
+    plain, rival = (pilot_score(setup.fitter) + setup.log_jacobian for setup in setups)
+    choice = int(rival > plain + LEAST_GAIN)
+    return latent[choice], setups[choice]
 
 
 def _schema(x: Any, weights: Any) -> Schema | None:

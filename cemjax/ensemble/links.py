@@ -1,9 +1,9 @@
-"""The links between y and a latent y that an ensemble chooses among: bounds, heaps and skew."""
+"""The links between y and a latent y that an ensemble chooses among."""
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from cemjax._backend.trees import cast
 from cemjax.data.checks import Data
 from cemjax.data.targets import choose_link, in_latent
+from cemjax.ensemble.bounds import End, Output
 from cemjax.model.noise import truncated
 from cemjax.model.support import NO_KNEE, Link, Side, Support
 
@@ -18,182 +19,108 @@ MOST_ROWS = 2000
 N_EM_STEPS = 15
 
 LEAST_GAIN = 0.005
-"""Nats a row by which a curve must beat the straightest link, beyond three in all."""
-
-
-class _End(NamedTuple):
-    """One end of an output. `bound` is infinite if there is none; `shift`, if it is not curved."""
-
-    bound: float
-    heaped: bool
-    shift: float
+"""Nats a row, beyond three in all, that a curve must gain; and so must each bound that it adds."""
 
 
 def candidate_links(data: Data, support: Any) -> list[Link | None]:
-    """The straightest link that keeps to the bounds; and any under which a line fits better."""
-    if support is None:
-        return [None]
-    if not isinstance(support, Support) and support != "auto":
-        raise ValueError(f'support must be "auto", a cemjax.Support or None; got {support!r}.')
+    """The plainest link that keeps to the bounds, and any rival that held-out rows should judge."""
     declared = None
     if isinstance(support, Support):
-        if (declared := choose_link([data], {"support": support})) is None:
-            return [None]
+        declared = choose_link([data], {"support": support})
         in_latent(data, declared, data.y_high is not None)  # for its checks
+    elif not (support is None or (isinstance(support, str) and support == "auto")):
+        raise ValueError(f'support must be "auto", a cemjax.Support or None; got {support!r}.')
+    if declared is None and not isinstance(support, str):
+        return [None]
 
-    some = data.map(lambda array: array[:: 1 + data.n_rows // MOST_ROWS])
-    smoother, straight, best = _Smoother(some.x, some.weights), [], []
-    for k in range(data.n_outputs):
-        links = list(_links_of(data, k, declared and declared.select([k])))
-        scores = np.array([smoother.score(_output(some, k), link) for link in links])
-        # Each bound that is a mere guess must pay for itself.
-        bounds = np.array([np.ravel(link.support.arrays(1)) for link in links])
-        n_changes = (bounds != bounds[0]).sum(1) + (np.arange(len(links)) > 0)
-        scores -= n_changes * (LEAST_GAIN + 3 / some.n_rows)
-        straight.append(links[0])
-        best.append(links[int(np.nan_to_num(scores, nan=-np.inf).argmax())])
-    is_same = all(a is b for a, b in zip(straight, best))
-    return [cast(_joined(links), data.dtype) for links in [straight, best][: 2 - is_same]]
+    judge = _Judge(data.map(lambda array: array[:: 1 + data.n_rows // MOST_ROWS]))
+    pairs = [
+        _pair(data, k, declared and declared.select([k]), judge) for k in range(data.n_outputs)
+    ]
+    has_rival = any(plain is not rival for plain, rival in pairs)
+    return [cast(_joined(links), data.dtype) for links in [*zip(*pairs)][: 1 + has_rival]]
 
 
-def _output(data: Data, k: int) -> Data:
-    return data._replace(
-        y=data.y[:, [k]], y_high=None if data.y_high is None else data.y_high[:, [k]]
-    )
+def _pair(data: Data, k: int, declared: Link | None, judge: "_Judge") -> tuple[Link, Link]:
+    """The plainest link of output k, and its rival, which may be itself."""
+    low, high = (end[:, k] for end in data.ends)
+    output = Output.of(low, high, data.weights)
+    # Heaps would leave several outputs independent within each expert, which costs more.
+    lowers, uppers = output.both_ends(declared, may_be_heaped=data.n_outputs == 1)
+    links = [
+        link
+        for index, ends in enumerate(itertools.product(lowers, uppers))
+        for link in _with_knees(_link(*ends, declared), output, may_be_straight=index == 0)
+    ]
+    if declared is None and lowers[0].shift == uppers[0].shift == 0:
+        # A logit bends every row, so its rival gives up a bound to be straight.
+        lone = _link(lowers[0], End(np.inf), None)
+        return links[0], next(_with_knees(lone, output, may_be_straight=True))
+
+    bounds = np.array([np.ravel(link.support.arrays(1)) for link in links])
+    n_changes = (bounds != bounds[0]).sum(1) + (np.arange(len(links)) > 0)
+    scores = [judge.score(k, link) for link in links] - n_changes * (LEAST_GAIN + 3 / len(judge.x))
+    return links[0], links[int(np.nan_to_num(scores, nan=-np.inf).argmax())]
 
 
-def _links_of(data: Data, k: int, declared: Link | None) -> Iterator[Link]:
-    """For one output, the straightest first."""
-    low, high = (np.asarray(end[:, k], np.float64) for end in data.ends)
-    finite = np.concatenate([low[np.isfinite(low)], high[np.isfinite(high) & (high != low)]])
-    values, which = np.unique(finite if len(finite) else [0.0], return_inverse=True)
-    is_exact = (low == high)[np.isfinite(low)]
-    counts = np.bincount(
-        which[: len(is_exact)], is_exact * data.weights[np.isfinite(low)], len(values)
-    )
-    step = 0.0 if declared is None else declared.support.arrays(1)[2].item()
+def _link(lower: End, upper: End, declared: Link | None) -> Link:
+    def side(end: End, knee: float) -> Side:
+        return Side(*np.array([[end.heaped], [end.shift is not None], [end.shift or 0], [knee]]))
 
-    def ends(sign: int) -> list[_End]:
-        """Those for the lower end of `sign` times y, as they are for y."""
-        own, index = sign * values[::sign], (1 - sign) // 2
-        distances = (
-            np.quantile(sign * finite[sign * finite > own[0]] - own[0], 0.5) if len(own) > 1 else 0
-        )
-        if declared is not None:
-            side = (declared.lower, declared.upper)[index]
-            bound, heaped = (
-                sign * declared.support.arrays(1)[index].item(),
-                bool(side.heaped.item()),
-            )
-        else:
-            heaped = data.n_outputs == 1 and _is_heap(own, counts[::sign], _natural(values, sign))
-            bound = own[0] if heaped else _natural(values, sign)
-            bound = bound if heaped or 0 < own[0] - bound < 2 * finite.std() else -np.inf
-        if heaped:
-            shifts = np.array([np.inf, 1, 0.2, 0.03][: 4 if distances else 1]) * (distances or 1)
-            return [_End(sign * bound, True, shift + step) for shift in shifts]
-        if np.isfinite(bound):
-            return [_End(sign * bound, False, 0)]
-        # The tenth value lies so far in that a new row will hardly ever lie as far out.
-        room = [own[10] - own[0], 4 * (own[10] - own[0]), distances] if len(own) > 50 else []
-        beyond = [own[0] - max(each, room[0]) for each in room if declared is None]
-        return [_End(-sign * np.inf, False, np.inf), *(_End(sign * b, False, 0) for b in beyond)]
-
-    firsts = ends(1), ends(-1)
-    for lower, upper in itertools.product(*firsts):
-        link = Link(
-            _side(lower, -NO_KNEE),
-            _side(upper, NO_KNEE),
-            Support(lower.bound, upper.bound, step),
-            censors=bool(lower.heaped or upper.heaped or step),
-            inferred=declared is None,
-        )
-        is_needed = (lower, upper) == (firsts[0][0], firsts[1][0])
-        yield from _with_knees(
-            link, np.quantile(finite if len(finite) else values, [0, 0.25, 0.75, 1]), is_needed
-        )
+    support = Support(lower.bound, upper.bound) if declared is None else declared.support
+    censors = bool(lower.heaped or upper.heaped or support.step)
+    return Link(side(lower, -NO_KNEE), side(upper, NO_KNEE), support, censors, declared is None)
 
 
-def _natural(values: np.ndarray, sign: int) -> float:
-    """The round lower bound of `sign` times y, if it keeps to one: zero, or the top of a share."""
-    if (sign * values).min() >= 0:
-        return 0.0
-    tops = [top for top in (1.0, 100.0) if values[0] >= 0 and 0.9 * top < values[-1] <= top]
-    return -tops[0] if tops and sign < 0 else -np.inf
-
-
-def _is_heap(values: np.ndarray, counts: np.ndarray, natural: float) -> bool:
-    """Whether the first of sorted `values` recurs on a round bound, or far more than others."""
-    if len(values) < 2:
-        return False
-    usual = counts[1:4].mean()
-    return (
-        counts[0] >= 2 if values[0] == natural else counts[0] > 2 * usual + 3 * np.sqrt(usual + 1)
-    )
-
-
-def _side(end: _End, knee: float) -> Side:
-    is_curved = np.isfinite(end.shift)
-    return Side(
-        *np.array([[end.heaped], [is_curved], [end.shift if is_curved else 0], [knee]], float)
-    )
-
-
-def _with_knees(link: Link, quartiles: np.ndarray, is_needed: bool) -> Iterator[Link]:
-    """A lone logarithm goes straight beyond the data; or, if only a bound calls for it, sooner."""
-    lower, upper = link.lower.curved.item(), link.upper.curved.item()
-    if lower == upper:
+def _with_knees(link: Link, output: Output, may_be_straight: bool) -> Iterator[Link]:
+    """A lone logarithm goes straight beyond the data; sooner, if it is only there for a bound."""
+    if link.lower.curved == link.upper.curved:
         yield link
         return
-    places = (quartiles if lower else quartiles[::-1])[[0, 1, 3] if is_needed else [3], None]
-    for knee in link.beside(places).latent(places):
-        name = "upper" if lower else "lower"
-        if np.isfinite(knee).all():
-            yield dataclasses.replace(link, **{name: getattr(link, name)._replace(knee=knee)})
-    if not np.isfinite(knee).all():  # every row is an interval from the bound
-        yield link
+    name, sign = ("upper", 1) if link.lower.curved else ("lower", -1)
+    seen = output if sign > 0 else output.mirrored()
+    at = link.beside(output.values[:1])
+    asymptote = sign * at.asymptotes[sign < 0]
+    distances = np.array([seen.quantile(level) for level in (0, 0.25, 1)]) - asymptote
+    distances = np.maximum(distances, 1e-4 * (distances[-1] or 1))
+    for distance in distances if may_be_straight else distances[-1:]:
+        side = getattr(link, name)._replace(knee=sign * np.log([distance]))
+        yield dataclasses.replace(link, **{name: side})
 
 
-def _joined(links: list[Link]) -> Link | None:
+def _joined(links: Sequence[Link]) -> Link | None:
     """Those of single outputs, as one; `None` for the identity."""
     support = Support(*np.hstack([np.stack(link.support.arrays(1)) for link in links]))
-    low, high, step = support.arrays(len(links))
-    if not (np.isfinite(low) | np.isfinite(high) | (step > 0)).any():
+    if support == Support():
         return None
-    lower, upper = jax.tree.map(
-        lambda *leaves: np.concatenate(leaves), *((a.lower, a.upper) for a in links)
-    )
+    sides = [(link.lower, link.upper) for link in links]
+    lower, upper = jax.tree.map(lambda *leaves: np.concatenate(leaves), *sides)
     return Link(lower, upper, support, any(link.censors for link in links), links[0].inferred)
 
 
-class _Smoother:
-    """A ridge regression by which links are compared, as Box and Cox compare powers."""
+class _Judge:
+    """Compares links as Box and Cox compare powers: by a ridge regression in each latent y."""
 
-    def __init__(self, x: np.ndarray, weights: np.ndarray) -> None:
-        self.shares = weights / weights.sum()
-        x = np.asarray(x, np.float64) / np.maximum(abs(x).max(0), 1e-300)
-        x -= self.shares @ x
-        x /= np.sqrt(self.shares @ np.square(x)) + 1e-12
-        rooted = x * np.sqrt(self.shares)[:, None]
+    def __init__(self, data: Data) -> None:
+        self.ends = [np.asarray(end, np.float64) for end in data.ends]
+        self.shares = shares = data.weights / data.weights.sum()
+        x = data.x / np.maximum(abs(data.x).max(0), 1e-300, dtype=np.float64)
+        x -= shares @ x
+        self.x = x = x / (np.sqrt(shares @ np.square(x)) + 1e-12)
         ridge = (x.shape[1] / len(x)) ** 2 * np.eye(x.shape[1])
-        self.x, self.solver = x, np.linalg.solve(rooted.T @ rooted + ridge, x.T * self.shares)
+        self.solver = np.linalg.solve((x.T * shares) @ x + ridge, x.T * shares)
 
-    def score(self, data: Data, link: Link) -> float:
-        """The mean log-likelihood of one output under a Gaussian line in its latent y, by EM."""
-        y, observed = link.observe(*(np.asarray(end, np.float64) for end in data.ends))
-        y, below, above = y[:, 0], observed.below[:, 0], observed.above[:, 0]
-        unit = abs(y - self.shares @ y).max() or 1
-        y, below, above = (
-            np.clip(each / unit, -1e9, 1e9) for each in (y - self.shares @ y, below, above)
-        )
-        is_exact, filled, excess = below + above == 0, y, 0.0
+    def score(self, k: int, link: Link) -> float:
+        """The mean log-likelihood of output k, by EM where it is censored."""
+        low, high = (end[:, [k]] for end in self.ends)
+        y, observed = jax.tree.map(np.ravel, link.observe(low, high))
+        y = y - self.shares @ y
+        unit = abs(y).max() or 1
+        y, below, above = (np.minimum(each / unit, 1e9) for each in (y, *observed[1:]))
+        is_exact, filled, variance = below + above == 0, y, 0.0
         for _ in range(1 if is_exact.all() else N_EM_STEPS):
             mean = self.shares @ filled + self.x @ (self.solver @ filled)
-            deviation = np.sqrt(self.shares @ (np.square(filled - mean) + excess) + 1e-12)
-            log_mass, e, square = truncated(
-                (y - mean) / deviation, below / deviation, above / deviation
-            )
-            filled, excess = mean + deviation * e, deviation**2 * np.maximum(square - e**2, 0)
-        return self.shares @ (
-            log_mass - is_exact * np.log(deviation * unit) + observed.log_jacobian[:, 0]
-        )
+            sd = np.sqrt(self.shares @ (np.square(filled - mean) + variance) + 1e-12)
+            log_mass, e, square = truncated((y - mean) / sd, below / sd, above / sd)
+            filled, variance = mean + sd * e, sd**2 * np.maximum(square - e**2, 0)
+        return self.shares @ (log_mass - is_exact * np.log(sd * unit) + observed.log_jacobian)
