@@ -104,7 +104,9 @@ def _schema_of(header: dict[str, Any]) -> Schema | None:
         is_text = isinstance(levels, list) and all(isinstance(v, str | None) for v in levels)
         if not (is_text and 0 < len(set(levels)) == len(levels)):
             raise ValueError("a column's levels must be distinct strings")
-        return Levels(tuple(levels))
+        if entry["typical"] not in levels:
+            raise ValueError("a column's typical level must be one of its levels")
+        return Levels(entry["typical"], tuple(levels))
 
     if header["schema"] is None:
         return None
@@ -135,9 +137,8 @@ def _migrated(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], A
             owner, experts = "members.", "members.components.experts."
         arrays[owner + "closed"] = np.zeros_like(arrays[experts + "coefficients"][..., 0, 1:])
         if header["kind"] == "Model":
-            arrays["aliases"] = np.zeros_like(arrays["gates.coefficients"][..., 0, :, None]).repeat(
-                3, -1
-            )
+            terms = arrays["gates.coefficients"][..., 0, :]
+            arrays["aliases"] = np.zeros((*terms.shape, 3), terms.dtype)
         # The variance of an emptied expert could run away, and overflow every query.
         sharpness = arrays[experts + "sharpness"]
         ran_away = sharpness < -np.log(reach_of(np.dtype(np.float32)))
@@ -209,7 +210,7 @@ def _check_columns(header: dict[str, Any], sizes: dict[str, int]) -> None:
             raise ValueError(f"names.{side} must list a string for each of {width} columns")
     if (schema := _schema_of(header)) and (
         len(schema.sources) != sizes["x"]
-        or list(schema.indicators) != header["inputs"]["indicators"]
+        or header["inputs"]["indicators"] not in ([], list(schema.indicators))
     ):
         raise ValueError("schema must describe each of the inputs")
     for part, own in header["inputs"].items():

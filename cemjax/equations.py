@@ -41,7 +41,7 @@ from cemjax._backend.programs import program
 from cemjax.data.checks import read, require_alike, require_valid
 from cemjax.data.packing import pack
 from cemjax.data.rows import Rows
-from cemjax.data.targets import in_latent, require_independent
+from cemjax.data.targets import require_independent, with_link
 from cemjax.fitting.options import read_prior
 from cemjax.fitting.statistics import block_statistics, sum_blocks
 from cemjax.methods.base import Evaluation
@@ -189,7 +189,7 @@ def _read(model: Model, other: Model | None, x: Any, y: Any, weights: Any) -> Ro
     require_alike("the data", data, other)
     if (other.n_components, other.support) != (model.n_components, model.support):
         raise ValueError("The two models must have the same number of components, and one support.")
-    data = in_latent(data, model.link, data.y_high is not None)
+    [data] = with_link([data], model.link)
     require_independent(data, model.architecture)
     if not data.stays_on_device:
         require_valid(data)

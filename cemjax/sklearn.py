@@ -88,7 +88,7 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit (N, Dx) `X` to (N,) or (N, Dy) `y`. Rows of weight 0 are absent."""
-        require_paired({"X": X, **named_ends("y", y), "sample_weight": sample_weight})
+        _require_paired(X, y, sample_weight)
         unchecked = {"dtype": _FLOATS, "ensure_all_finite": False}
         outputs = table.names if (table := as_table("y", y)) else None
         if y is None:
@@ -136,9 +136,8 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         check_is_fitted(self)
         finite = True if self.model_.schema is None else "allow-nan"
         rows = self._checked(X, reset=False, dtype=_FLOATS, ensure_all_finite=finite)
-        if self.model_.schema and isinstance(
-            rows, np.ndarray
-        ):  # not yet encoded, whatever its width
+        # An array here is not yet encoded, whatever its width.
+        if self.model_.schema and isinstance(rows, np.ndarray):
             rows = encode("X", self.model_.schema, rows)
         return predict(self.model_, rows)
 
@@ -150,26 +149,32 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The R^2 of the conditional means."""
-        require_paired({"X": X, **named_ends("y", y), "sample_weight": sample_weight})
+        _require_paired(X, y, sample_weight)
+        if isinstance(y, Interval):
+            raise ValueError("R^2 needs exact y. Score an Interval with log_likelihood_scorer.")
         return super().score(X, _screened("y", y), _screened("sample_weight", sample_weight))
 
     def log_likelihood(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The mean of log p(y | x) over the rows."""
-        require_paired({"X": X, **named_ends("y", y), "sample_weight": sample_weight})
+        _require_paired(X, y, sample_weight)
         weights = None if sample_weight is None else to_floats("sample_weight", sample_weight)
         log_prob = np.asarray(self.predict_distribution(X).log_prob(y), np.float64)
+        if weights is not None and weights.shape == log_prob.shape:
+            log_prob = np.where(weights == 0, 0, log_prob)
         return float(np.average(log_prob, weights=weights))
 
 
 def log_likelihood_scorer(estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
     """A `scoring=` function: the mean log-likelihood of a `CEMRegressor`, or a pipeline to one."""
-    require_paired(
-        {"X": X, **named_ends("y", y), "sample_weight": sample_weight}
-    )  # before a step drops labels
+    _require_paired(X, y, sample_weight)  # before a step drops labels
     while isinstance(estimator := getattr(estimator, "best_estimator_", estimator), Pipeline):
         X = estimator[:-1].transform(X) if len(estimator) > 1 else X
         estimator = estimator[-1]
     return estimator.log_likelihood(X, y, sample_weight)
+
+
+def _require_paired(X: Any, y: Any, sample_weight: Any) -> None:
+    require_paired({"X": X, **named_ends("y", y), "sample_weight": sample_weight})
 
 
 def _request_weights() -> MetadataRequest:

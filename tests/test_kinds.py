@@ -166,7 +166,7 @@ def test_wide_inputs_reach_the_optimum_of_exact_steps(gate, rng):
 
 
 def test_few_gate_inputs_lift_the_limit_on_full_gates(rng):
-    x = rng.normal(size=(100, 300))
+    x = rng.normal(size=(400, 300))
     assert cemjax.initialize(0, x, x[:, 0], 2, gate_inputs=[0, 1], n_init=1).n_parameters == 610
 
 

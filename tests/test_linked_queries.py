@@ -116,10 +116,9 @@ def test_modes_and_regions(case):
     values, first, which, counts = np.unique(ys, True, True, True)
     lows, highs = map(np.asarray, p.highest_density_region(0.8))
     is_grid, modes = counts.min() > 1, np.asarray(p.mode())
+    spacing = np.maximum(np.diff(ys, prepend=ys[0]), np.diff(ys, append=ys[-1]))[first] + 1e-30
     for row, own in enumerate(np.bincount(which, each) for each in masses):
-        heights = (
-            own if is_grid else np.where(counts > 1, np.inf, own / (np.gradient(ys)[first] + 1e-30))
-        )
+        heights = own if is_grid else np.where(counts > 1, np.inf, own / spacing)
         assert modes[row] == pytest.approx(
             values[np.where(np.isinf(heights), 0, heights).argmax()], abs=0.011
         )
@@ -130,6 +129,29 @@ def test_modes_and_regions(case):
         ).any(1)
         assert own[found != expected].sum() < (0.03 if len(values) > 100 and is_grid else 1e-3)
         assert own[found].sum() > 0.799
+
+
+@pytest.mark.parametrize(
+    ("shift", "low"), [(1.7e9 + 0.3, 1.7e9 + 0.3), (2000.3, 2000.3), (1e5, 0), (1.7e9, 0)]
+)
+def test_moments_keep_their_digits_wherever_y_and_its_bound_lie(shift, low, rng):
+    x = rng.uniform(-1, 1, 2000)
+    y = shift + np.exp(0.5 * x + 0.2 * rng.normal(size=2000))
+    p = cemjax.predict(cemjax.fit(0, x, y, 1, support=Support(low=low)).model, X[:, 0])
+    points = np.asarray(p.quantile((np.arange(4000) + 0.5) / 4000), np.float64) - shift
+    np.testing.assert_allclose(p.mean() - shift, points.mean(0), atol=2e-3)
+    np.testing.assert_allclose(p.std(), points.std(0), rtol=5e-3)
+    expected = abs(points - 1).mean(0) - (2 * np.arange(4000) - 3999) @ points / 4000**2
+    np.testing.assert_allclose(p.crps(np.full(3, shift + 1)), expected, rtol=5e-3)
+
+
+def test_beyond_a_guessed_bound_lies_a_faint_cauchy_law():
+    model = with_link(latent_model(), *KINDS["positive"][:2])
+    model = dataclasses.replace(model, link=dataclasses.replace(model.link, inferred=True))
+    p, y = cemjax.predict(model, X[:1]), -5 - np.geomspace(1e-4, 1e7, 4000)[:, None]
+    mass = -np.trapezoid(np.exp(np.float64(p.log_prob(y))), y, axis=0)
+    np.testing.assert_allclose(np.exp(p.log_prob(Interval(-np.inf, [-5.0]))), mass, rtol=1e-3)
+    assert 1e-9 < mass < 1e-6
 
 
 def test_queries_are_differentiable_under_jit():

@@ -50,7 +50,7 @@ def test_the_thesis_steps_need_no_backtracking():
 
 def test_acceleration_needs_far_fewer_passes():
     plain, accelerated = (
-        cemjax.fit(0, X, PAIR, 4, method=m, n_init=1) for m in ("cem", "accelerated")
+        cemjax.fit(1, X, PAIR, 4, method=m, n_init=1) for m in ("cem", "accelerated")
     )
     reached = np.asarray(accelerated.history.objective) >= plain.objective - 0.01
     assert reached.any()

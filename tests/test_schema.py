@@ -105,6 +105,46 @@ def test_what_training_never_saw_is_typical_and_warns_once(result):
     np.testing.assert_array_equal(found, means(result.model, typical))
 
 
+def test_raw_codes_are_never_taken_for_encoded_inputs(result):
+    with pytest.raises(ValueError, match="lost its levels"):
+        cemjax.predict(jax.device_put(result.model), FRAME)
+    with pytest.raises(ValueError, match=r"lie in \[0, 1\]"):
+        cemjax.predict(result.model, result.model.encode(FRAME) + 1)
+    codes = pd.DataFrame({"owns": pd.Categorical(1 - FRAME.owns)})  # where 1 is the commoner
+    model = cemjax.initialize(0, codes, Y, 1, n_init=1)
+    np.testing.assert_array_equal(model.encode(codes), codes.to_numpy(float))
+
+
+def test_levels_do_not_change_with_gaps_or_merge_by_rounding():
+    codes = pd.Categorical(FRAME.owns * 1e-9 + 0.5)
+    frame = pd.DataFrame({"band": pd.cut(FRAME.age, [0, 30, 40, 99]), "code": codes})
+    model = cemjax.initialize(0, frame, Y, 1, n_init=1)
+    np.testing.assert_array_equal(
+        model.encode(frame.dropna()), model.encode(frame)[FRAME.age.notna()]
+    )
+    np.testing.assert_array_equal(model.encode(frame)[:, -1], FRAME.owns)
+
+
+def test_a_column_that_was_all_gaps_is_ignored_whatever_it_comes_to_hold():
+    with unconverged():
+        result = cemjax.fit(0, FRAME.assign(note=None), Y, 1)
+    with pytest.warns(UnseenValueWarning, match="'note'"):
+        found = means(result.model, TEST.assign(note="late"))
+    np.testing.assert_array_equal(found, means(result.model, TEST.assign(note=np.nan)))
+    assert "note" not in result.summary()
+
+
+def test_copies_and_refits_are_saved_with_their_columns(result, tmp_path):
+    model, inputs = result.model, result.model.encode(FRAME)
+    with unconverged():
+        refit = cemjax.fit(0, inputs, Y, 3, init=model, max_iter=0).model
+    for each in (refit, cemjax.Model.from_parameters(model.parameters(), like=model)):
+        cemjax.save(tmp_path / "model", each)
+        loaded = cemjax.load(tmp_path / "model")
+        assert loaded.input_names == INPUTS
+        np.testing.assert_allclose(means(loaded, TEST), means(model, TEST), atol=0.01)
+
+
 def test_rows_of_no_weight_add_no_level(result):
     extra = pd.concat([FRAME, TEST[:20].assign(region="east", owns=None)])
     found = cemjax.fit(0, extra, np.r_[Y, Y_TEST[:20]], 3, weights=np.arange(2020) < 2000)

@@ -4,11 +4,13 @@ import dataclasses
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import score, unconverged, wave
 from scipy import optimize, stats
+from sklearn.model_selection import cross_val_score
 
 import cemjax
 from cemjax import Interval, Prior, Status, Support
@@ -16,6 +18,7 @@ from cemjax.fitting.options import read_prior
 from cemjax.fitting.statistics import block_statistics
 from cemjax.model import noise
 from cemjax.preparation.priors import prior_on_rows
+from cemjax.sklearn import CEMRegressor, log_likelihood_scorer
 
 X, WAVE = wave()
 LINE = 0.3 + X @ [0.4, -0.2]
@@ -160,6 +163,65 @@ def test_a_row_with_every_output_missing_is_absent():
     found, expected = cemjax.fit(0, X, gaps, 1), cemjax.fit(0, X[~is_gone], y[~is_gone], 1)
     assert found.n_rows == expected.n_rows
     assert found.log_likelihood == pytest.approx(float(expected.log_likelihood), abs=1e-5)
+
+
+def test_a_huge_end_serves_as_infinity():
+    seen = censored(LATENT)
+    coded = Interval(seen.low, np.minimum(seen.high, 1e9))
+    found, expected = (cemjax.fit(0, X, y, 1).model for y in (coded, seen))
+    np.testing.assert_allclose(line_of(found), line_of(expected), atol=1e-4)
+    np.testing.assert_allclose(*(cemjax.log_prob(found, X, y) for y in (coded, seen)), atol=1e-4)
+
+
+def test_an_interval_that_ends_on_a_bound_is_a_heap():
+    y, options = np.maximum(LATENT, 0), {"support": Support(low=0)}
+    seen = Interval(np.where(y > 0, y, -np.inf), y)
+    found, expected = (cemjax.fit(0, X, each, 1, **options).model for each in (seen, y))
+    np.testing.assert_allclose(line_of(found), line_of(expected), atol=1e-3)
+
+
+def test_a_stream_may_begin_with_an_output_missing():
+    y, is_missing = 1e4 + np.column_stack([LATENT, WAVE]), np.arange(2000)[:, None] < [0, 1200]
+    seen = Interval(np.where(is_missing, -np.inf, y), np.where(is_missing, np.inf, y))
+    found = cemjax.fit_stream(0, [(X[:1200], seen[:1200]), (X[1200:], seen[1200:])].copy, 1)
+    assert found.log_likelihood == pytest.approx(score(found.model, X, seen), abs=1e-3)
+    np.testing.assert_allclose(
+        found.model.parameters().Omega[0, 1, 1], WAVE[1200:].var(), rtol=0.15
+    )
+
+
+def test_a_fit_from_a_model_keeps_its_link():
+    y, support = np.maximum(LATENT, 0), Support(low=0)
+    heaped, logged = (cemjax.fit(0, X, v, 1, support=support).model for v in (y, np.exp(LATENT)))
+    with unconverged():
+        again = cemjax.fit(0, X, y, 1, weights=y > 0, init=heaped, max_iter=0).model
+    assert score(again, X, y) == pytest.approx(score(heaped, X, y), abs=1e-4)
+    with pytest.raises(ValueError, match="where the model given has no point mass"):
+        cemjax.fit(0, X, y, 1, init=logged)
+    with pytest.raises(ValueError, match="on another scale"):
+        cemjax.fit(0, X, y + 1, 1, init=logged, support=Support(low=-1))
+
+
+def test_intervals_can_be_listed_and_split():
+    seen, x = censored(LATENT), [X, X[:1500]]
+    ragged = Interval([seen.low, seen.low[:1500]], [seen.high, seen.high[:1500]])
+    found = cemjax.fit_many(0, x, ragged, 1)[0].model
+    np.testing.assert_allclose(line_of(found), line_of(cemjax.fit(0, X, seen, 1).model), atol=2e-3)
+    series = Interval(pd.Series(seen.low), pd.Series(seen.high))
+    scores = cross_val_score(CEMRegressor(1), X, series, scoring=log_likelihood_scorer, cv=3)
+    assert scores.mean() == pytest.approx(score(found, X, seen), abs=0.01)
+
+
+def test_a_row_of_no_weight_may_lie_outside_the_support():
+    fitted = CEMRegressor(1, support=Support(low=0)).fit(X, np.exp(LATENT))
+    assert fitted.log_likelihood(X[:2], [-1.0, 2.0], [0, 1]) == fitted.log_likelihood(X[1:2], [2.0])
+
+
+def test_a_copy_keeps_its_heavy_tails():
+    with unconverged():
+        model = cemjax.initialize(0, X, LATENT, 1, tails="heavy", n_init=1)
+    copy = cemjax.Model.from_parameters(model.parameters(), like=model)
+    assert score(copy, X, 3 * LATENT) == pytest.approx(score(model, X, 3 * LATENT), abs=1e-4)
 
 
 def test_a_support_works_in_every_way_to_fit():

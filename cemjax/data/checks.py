@@ -12,7 +12,7 @@ from cemjax._backend.trees import stays_on_device
 from cemjax.data.intervals import named_ends, read_ends
 from cemjax.model.noise import Observed
 from cemjax.model.support import Link
-from cemjax.tables.arrays import Columns, read_columns, to_floats
+from cemjax.tables.arrays import TABLES_TAKE_GAPS, Columns, read_columns, require_names, to_floats
 from cemjax.tables.columns import Flat, Names
 from cemjax.tables.encoding import read_inputs
 from cemjax.tables.frames import Indexes, require_paired
@@ -123,7 +123,7 @@ def read(
     counted = None if weights is None or stays_on_device(weights) else weights > 0
     inputs = read_inputs(prefix + "x", x, schema, read_side, counted)
     outputs, y_high = read_ends(prefix + "y", y, read_side)
-    sides = [inputs, outputs]
+    sides = [inputs._replace(names=inputs.names or (schema and schema.names)), outputs]
     for argument, array, _, _ in sides:
         if array.ndim != rank + 1 or array.shape[-1] == 0:
             raise ValueError(
@@ -154,10 +154,9 @@ def require_alike(what: str, data: Data, other: Any) -> None:
             f"{what} must have {other.n_inputs} input and {other.n_outputs} output columns; "
             f"got {data.n_inputs} and {data.n_outputs}."
         )
-    x, y = data.sides
-    x._replace(argument=f"x in {what}", names=data.names.x).require_names(other.names.x)
+    require_names(f"x in {what}", data.names.x, other.names.x)
     if data.n_outputs > 1:  # one output cannot be confused with another
-        y._replace(argument=f"y in {what}").require_names(other.names.y)
+        require_names(f"y in {what}", data.names.y, other.names.y)
 
 
 def require_valid(data: Data) -> None:
@@ -174,7 +173,8 @@ def require_valid(data: Data) -> None:
         if not np.isfinite(side.values).all():
             counted = np.where(data.present[:, None], side.values, 0)
             is_end = side is not x and data.y_high is not None
-            side._replace(values=counted).require_finite(data.first_row, infinite_ok=is_end)
+            advice = TABLES_TAKE_GAPS * (side is x)
+            side._replace(values=counted).require_finite(data.first_row, is_end, advice)
 
 
 def require_rows(data: Data) -> None:

@@ -9,7 +9,6 @@ import numpy as np
 
 from cemjax._backend import xp
 from cemjax.tables.arrays import Columns
-from cemjax.tables.frames import as_table
 
 
 @jax.tree_util.register_dataclass
@@ -38,16 +37,23 @@ class Interval:
         return max(np.shape(self.low), np.shape(self.high), key=len)
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return len(self.high if _is_number(self.low) else self.low)
 
     def __getitem__(self, index: Any) -> Self:
+        if isinstance(index, tuple) and index[1:] == (...,):  # as scikit-learn asks for rows
+            index = index[0]
+
         def of(end: Any) -> Any:
-            if np.ndim(end) == 0:
+            if _is_number(end):
                 return end
-            is_plain = as_table("y", end) is None and not isinstance(end, jax.Array)
-            return (np.asanyarray(end) if is_plain else getattr(end, "iloc", end))[index]
+            is_listed = isinstance(end, list | tuple) and not isinstance(index, int | slice)
+            return (np.asarray(end) if is_listed else getattr(end, "iloc", end))[index]
 
         return type(self)(of(self.low), of(self.high))
+
+
+def _is_number(end: Any) -> bool:
+    return not isinstance(end, list | tuple) and np.ndim(end) == 0
 
 
 def named_ends(argument: str, y: Any) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from cemjax.data.targets import working
 from cemjax.model.model import Predictor
 from cemjax.model.noise import Observed
 from cemjax.model.support import Link, plain_link
-from cemjax.tables.arrays import describe_entry, read_rows_of, to_floats
+from cemjax.model.whitening import Scaling
+from cemjax.tables.arrays import describe_entry, read_rows_of, require_names, to_floats
 from cemjax.tables.frames import Indexes, require_paired
 
 Shape = tuple[int, ...]
@@ -42,7 +43,7 @@ def read_y(
     """Checked (..., Dy) values and `None`, or the two ends of an `Interval`."""
     columns, high = read_ends(argument, y, lambda name, end: read_rows_of(name, end, width, flat))
     if width > 1:  # one output cannot be confused with another
-        columns.require_names(names)
+        require_names(argument, columns.names, names)
     low = columns.values
     if not stays_on_device(low, high):
         for end in (low,) if high is None else (low, high):
@@ -59,12 +60,17 @@ def centred(values: Any, origin: Any) -> Any:
 
 
 @np.errstate(all="ignore")
-def to_latent(low: Any, high: Any, link: Link | None, origin: Any) -> tuple[Any, Observed | None]:
+def to_latent(
+    low: Any, high: Any, link: Link | None, scaling: Scaling
+) -> tuple[Any, Observed | None]:
     """Values or intervals of y as centred latent y, and how that was seen."""
+    origin = scaling.origin
     if link is None and high is None:
         return centred(low, origin), None
     link = plain_link(len(origin), origin.dtype) if link is None else link
-    y, observed = link.observe(*working((low, high), link, origin.dtype))
+    low, high, (shift, offset) = working((low, high, scaling[:2]), link, origin.dtype)
+    centre = (shift + offset).reshape((1,) * (low.ndim - 1) + (-1,))
+    y, observed = link.observe(low, high, (centre, 0))
     return centred(y, origin), cast(observed, origin.dtype)
 
 

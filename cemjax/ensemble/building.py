@@ -15,7 +15,7 @@ from cemjax._backend.trees import cast, stays_on_device, take
 from cemjax.data.checks import Data, distinct_rows, read_on_host
 from cemjax.data.folds import number_groups
 from cemjax.data.packing import choose_origin
-from cemjax.data.targets import in_latent
+from cemjax.data.targets import with_link
 from cemjax.ensemble import calibration, recipes
 from cemjax.ensemble.fitter import resized
 from cemjax.ensemble.links import LEAST_GAIN, candidate_links
@@ -126,9 +126,7 @@ def _best_setup(
     data: Data, support: Any, group_of: np.ndarray | None, key: Key, tick: Tick
 ) -> tuple[Data, Setup]:
     """The rows in the latent y under which a few members score best when held out."""
-    latent = [
-        in_latent(data, link, data.y_high is not None) for link in candidate_links(data, support)
-    ]
+    latent = [with_link([data], link)[0] for link in candidate_links(data, support)]
     setups = [prepare(each, group_of, key.generator(), tick) for each in latent]
     if len(setups) == 1:
         return latent[0], setups[0]

@@ -10,7 +10,7 @@ import numpy as np
 
 from cemjax._backend.trees import cast
 from cemjax.data.checks import Data
-from cemjax.data.targets import choose_link, in_latent
+from cemjax.data.targets import choose_link, usual_span, with_link
 from cemjax.ensemble.bounds import End, Output
 from cemjax.model.noise import truncated
 from cemjax.model.support import NO_KNEE, Link, Side, Support
@@ -27,7 +27,7 @@ def candidate_links(data: Data, support: Any) -> list[Link | None]:
     declared = None
     if isinstance(support, Support):
         declared = choose_link([data], {"support": support})
-        in_latent(data, declared, data.y_high is not None)  # for its checks
+        with_link([data], declared)  # for its checks
     elif not (support is None or (isinstance(support, str) and support == "auto")):
         raise ValueError(f'support must be "auto", a cemjax.Support or None; got {support!r}.')
     if declared is None and not isinstance(support, str):
@@ -80,7 +80,7 @@ def _with_knees(link: Link, output: Output, may_be_straight: bool) -> Iterator[L
     name, sign = ("upper", 1) if link.lower.curved else ("lower", -1)
     seen = output if sign > 0 else output.mirrored()
     at = link.beside(output.values[:1])
-    asymptote = sign * at.asymptotes[sign < 0]
+    asymptote = at.floor if sign > 0 else -at.ceiling
     distances = np.array([seen.quantile(level) for level in (0, 0.25, 1)]) - asymptote
     distances = np.maximum(distances, 1e-4 * (distances[-1] or 1))
     for distance in distances if may_be_straight else distances[-1:]:
@@ -102,7 +102,7 @@ class _Judge:
     """Compares links as Box and Cox compare powers: by a ridge regression in each latent y."""
 
     def __init__(self, data: Data) -> None:
-        self.ends = [np.asarray(end, np.float64) for end in data.ends]
+        self.data = data
         self.shares = shares = data.weights / data.weights.sum()
         x = data.x / np.maximum(abs(data.x).max(0), 1e-300, dtype=np.float64)
         x -= shares @ x
@@ -112,8 +112,13 @@ class _Judge:
 
     def score(self, k: int, link: Link) -> float:
         """The mean log-likelihood of output k, by EM where it is censored."""
-        low, high = (end[:, [k]] for end in self.ends)
-        y, observed = jax.tree.map(np.ravel, link.observe(low, high))
+        low, high = (end[:, [k]].astype(np.float64) for end in self.data.ends)
+        span = (
+            None
+            if self.data.y_high is None
+            else usual_span(self.data._replace(y=low, y_high=high), link)
+        )
+        y, observed = jax.tree.map(np.ravel, link.observe(low, high, span))
         y = y - self.shares @ y
         unit = abs(y).max() or 1
         y, below, above = (np.minimum(each / unit, 1e9) for each in (y, *observed[1:]))

@@ -16,7 +16,14 @@ from cemjax._backend.trees import cast, take, under_trace
 from cemjax.data.checks import Data, read, require_alike
 from cemjax.data.packing import choose_origin, pack
 from cemjax.data.rows import MESH_AXIS, Rows
-from cemjax.data.targets import choose_link, in_latent, read_support, with_support
+from cemjax.data.targets import (
+    choose_link,
+    has_intervals,
+    in_latent,
+    read_support,
+    usual_span,
+    with_support,
+)
 from cemjax.fitting import batching
 from cemjax.fitting.batching import Batch, Group
 from cemjax.fitting.options import Options, StaticOptions, TracedOptions, read_options
@@ -176,18 +183,24 @@ def _make_latent(parts: Sequence[_Sets], options: Options) -> Link | None:
         for part, stack in zip(parts, stacks):
             part.stack = stack
         return stacks[0].link
-    has_intervals = any(data.y_high is not None for p in parts for data in p.listed or [p.layout])
-    if read_support(options) is None and not has_intervals:
+    is_coarse = has_intervals(data for part in parts for data in part.listed or [part.layout])
+    if read_support(options) is None and not is_coarse:
         return None
     sets = [[part[index] for part in parts] for index in range(len(parts[0]))]
-    links = [choose_link(pieces, options) for pieces in sets]
+    init: Any = options.get("init")
+    is_each_own = getattr(init, "batch_shape", ()) == (len(sets),)
+    links = [
+        choose_link(pieces, options | {"init": take(init, index) if is_each_own else init})
+        for index, pieces in enumerate(sets)
+    ]
     censors = any(link and link.censors for link in links)
     links = [link and dataclasses.replace(link, censors=censors) for link in links]
+    spans = [usual_span(own[0], link) if is_coarse else None for own, link in zip(sets, links)]
     for number, part in enumerate(parts):
         part.stack = None
         part.listed = [
-            in_latent(pieces[number], link, has_intervals, strict=False)
-            for pieces, link in zip(sets, links)
+            in_latent(pieces[number], link, span, strict=False)
+            for pieces, link, span in zip(sets, links, spans)
         ]
     return cast(jax.tree.map(lambda *leaves: np.stack(leaves), *links), parts[0].layout.dtype)
 

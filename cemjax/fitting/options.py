@@ -24,7 +24,7 @@ from cemjax.model.architecture import Architecture
 from cemjax.model.experts import COVARIANCES, CovarianceKind, TailKind
 from cemjax.model.gates import GATES, GateKind
 from cemjax.model.model import Model
-from cemjax.model.support import Support
+from cemjax.model.support import Link, Support
 from cemjax.preparation.priors import DEFAULT, Prior
 from cemjax.tables.columns import Flat, InputColumns, find_columns
 
@@ -196,8 +196,22 @@ def _read_init(init: Any, data: Data, n_components: int) -> Model:
             f"init has {init.n_components} components, but n_components is {n_components}."
         )
     require_alike("data to go with init", data, init)
+    if not is_traced(init.link, data.link) and _logarithms(init.link) != _logarithms(data.link):
+        raise ValueError(
+            f"init has support {init.support}, under which its experts describe y on another "
+            "scale than this fit's would. Leave out support, or init."
+        )
     init = dataclasses.replace(init, flat=Flat(), link=None)  # which would only force a compile
     return cast(init if is_traced(init) else jax.device_get(init), data.dtype)
+
+
+def _logarithms(link: Link | None) -> set[tuple[int, int, float]]:
+    """The side, output and bound of each."""
+    if link is None:
+        return set()
+    width = link.lower.curved.shape[-1]
+    curved = np.reshape([link.lower.curved, link.upper.curved], (2, -1, width)).any(1)
+    return {(side, k, link.support.arrays(width)[side][k]) for side, k in np.argwhere(curved)}
 
 
 def _read_architecture(
@@ -213,25 +227,24 @@ def _read_architecture(
             raise ValueError(f"{name} must be one of {list(kinds)}; got {chosen!r}.")
         return kinds[chosen]
 
-    def columns(name: str) -> tuple[int, ...] | None:
-        if (chosen := asked(name, None)) is None:
-            return None
-        if options.get(name) is None:
-            return getattr(init.columns, name.replace("_input", ""))  # type: ignore[union-attr]
+    def columns(name: str, default: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if (chosen := options.get(name)) is None:
+            return default
         width = len(data.schema.codings) if data.schema else data.n_inputs
         found = find_columns(name, chosen, width, data.names.x)
         found = data.schema.inputs_of(found) if data.schema else found
         return None if len(found) == data.n_inputs else tuple(sorted(found))
 
     needs_diagonal = data.is_coarse and data.n_outputs > 1
-    indicators = (data.schema or (init and init.columns) or InputColumns()).indicators
+    known = InputColumns() if init is None else init.columns
+    read = columns("expert_inputs", known.experts), columns("gate_inputs", known.gates)
     architecture = Architecture(
         n_components,
         data.n_inputs,
         data.n_outputs,
         kind("gate", GATES),
         kind("covariance", COVARIANCES, "diagonal" if needs_diagonal else "full"),
-        InputColumns(columns("expert_inputs"), columns("gate_inputs"), indicators),
+        InputColumns(*read, (data.schema or known).indicators),
         kind("tails", {"gaussian": False, "heavy": True}, "gaussian"),
     )
     require_independent(data, architecture)

@@ -43,8 +43,9 @@ _MESSAGES = {
         "prior, fewer components, a smaller learning rate, or float64."
     ),
     Status.INVALID_INPUT: (
-        "The data hold NaN or infinity, a weight is negative, there are no rows, or an option is "
-        "out of range. To learn which, call fit on this one data set, outside jit."
+        "The data hold NaN or infinity, a weight is negative, there are no rows, y is outside the "
+        'support or, without covariance="diagonal", on one of several outputs\' bounds, or an '
+        "option is out of range. To learn which, call fit on this one data set, outside jit."
     ),
 }
 

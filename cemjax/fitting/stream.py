@@ -20,7 +20,7 @@ from cemjax.data.checks import (
 )
 from cemjax.data.packing import choose_origin, pack, regroup
 from cemjax.data.rows import Rows
-from cemjax.data.targets import choose_link, in_latent, read_support
+from cemjax.data.targets import choose_link, has_intervals, in_latent, usual_span
 from cemjax.fitting.loop import Problem, State
 from cemjax.fitting.options import Options, StaticOptions, read_options
 from cemjax.fitting.result import FitResult
@@ -28,6 +28,7 @@ from cemjax.fitting.single import conclude
 from cemjax.fitting.solve import solve
 from cemjax.fitting.sources import Advance, RowSource, from_host, measure, whiten
 from cemjax.model.components import Statistics
+from cemjax.model.support import Link
 from cemjax.tables.encoding import learn_schema, schema_for
 from cemjax.tables.frames import as_table
 
@@ -124,9 +125,12 @@ class Stream(RowSource):
             batches = self._checked()
         layout, pieces = _peek(self._given(batches))
         held_out = read_validation(validation, layout)
-        self._has_intervals = any(piece.y_high is not None for piece in [layout, *held_out])
-        self._link = choose_link(itertools.chain(pieces, held_out), options)
-        return self._read() if read_support(options) else map(self._latent, pieces), held_out
+        self._link, self._span = choose_link(itertools.chain(pieces, held_out), options), None
+        if self._link is not None:
+            pieces = self._given(self._checked())
+        if has_intervals([layout, *held_out]):
+            self._span, pieces = _first_span(pieces, self._link), self._given(self._checked())
+        return map(self._latent, pieces), held_out
 
     def _checked(self) -> Iterator[tuple[Any, ...]]:
         for batch in self._batches():
@@ -135,9 +139,9 @@ class Stream(RowSource):
             yield (*batch, None)[:3]
 
     def _latent(self, piece: Data) -> Data:
-        if piece.y_high is not None and not self._has_intervals:
+        if piece.y_high is not None and self._span is None:
             raise ValueError("If any batch has an Interval for y, the first must.")
-        return in_latent(piece, self._link, self._has_intervals)
+        return in_latent(piece, self._link, self._span)
 
     def _read(self) -> Iterator[Data]:
         return map(self._latent, self._given(self._checked()))
@@ -194,6 +198,18 @@ def _peek(items: Iterator[T]) -> tuple[T, Iterator[T]]:
     if (first := next(items, None)) is None:
         raise ValueError(_NO_ROWS)
     return first, itertools.chain([first], items)
+
+
+def _first_span(pieces: Iterable[Data], link: Link | None) -> Any:
+    """The `usual_span` of each output, from the first piece that tells anything of it."""
+    span: Any = np.inf, np.inf
+    for piece in pieces:
+        span = tuple(
+            np.where(np.isinf(span[0]), *pair) for pair in zip(usual_span(piece, link), span)
+        )
+        if np.isfinite(span[0]).all():
+            break
+    return span
 
 
 def _checksum(rows: Rows, n_rows: int) -> int:

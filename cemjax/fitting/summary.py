@@ -42,18 +42,16 @@ def _gate_terms(model: Model, theta: Parameters, inputs: list[str]) -> tuple[lis
         return f"{inputs[i - 1]}^2" if i == j else f"{inputs[i - 1]} * {inputs[j - 1]}"
 
     # A product that only repeats other terms is folded into them.
-    (i, j), values, aliases = (
-        gates.own_terms,
-        gates.coefficients.T.copy(),
-        np.asarray(model.aliases),
-    )
+    i, j = gates.own_terms
+    values, aliases = gates.coefficients.T.copy(), np.asarray(model.aliases)
     origin, offset, scale = (np.asarray(field, np.float64)[read - 1] for field in model.whitening.x)
     for k in np.flatnonzero(aliases[:, 0]):
         a, b = (
             origin[c] + offset[c] + scale[c] * root for c, root in zip((i[k], j[k]), aliases[k, 1:])
         )
         np.add.at(values, [0, i[k], j[k]], np.outer([-a * b, b, a], values[k]))
-    exists = aliases[:, 0] == 0
+    is_used = np.append(True, np.any(model.whitening.for_gates, 0)[read[1:] - 1])
+    exists = (aliases[:, 0] == 0) & is_used[i] & is_used[j]
     return list(map(name, i[exists], j[exists])), values[exists]
 
 
@@ -94,7 +92,7 @@ def summarize_fit(result: Any) -> Summary:
         f"BIC {float(result.bic):.6g}, AIC {float(result.aic):.6g}, evaluated at {estimate}",
         "Shares\n" + _table(header, ["share"], shares[None]),
     ]
-    read = np.sort(model.columns.among(model.n_inputs)[0])
+    read = np.flatnonzero(np.any(model.whitening.decorrelation, 0))
     for k, output in enumerate(_latent_labels(model)):
         rows = np.column_stack(
             [theta.nu[:, k], theta.Gamma[:, k, read], np.sqrt(theta.Omega[:, k, k])]

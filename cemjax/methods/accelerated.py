@@ -18,6 +18,7 @@ from cemjax.model.components import Components
 
 N_PAIRS = 10
 LEAST_CURVATURE = 0.2
+LEAST_FRACTION = 0.02
 N_PLAIN_STEPS = 4
 """The first steps move rows between components, and say little about the curvature ahead."""
 
@@ -57,13 +58,15 @@ def _remember(pairs: Pairs, point: Array, gradient: Array) -> tuple[Pairs, Array
     # Where that takes nearly all of the fall, rounding is what remains.
     usable = (hoped > 1e-10 + 1e-3 * lack) & (pairs.age >= N_PLAIN_STEPS)
     curvature = jnp.where(usable, jnp.maximum(curvature, LEAST_CURVATURE * hoped), 0)
+    # Pairs that led so far astray describe a place that the fit has left.
+    older = jnp.where(pairs.fraction > LEAST_FRACTION, pairs.inverse, 0)
     slot = lax.rem(pairs.age, np.int32(N_PAIRS))
     steps = put(pairs.steps, slot, jnp.where(usable, step, 0))
     falls = put(pairs.falls, slot, jnp.where(usable, fall, 0))
 
     # A triangular inverse loses its oldest row and gains a column, so none is ever solved for.
     newest = np.arange(N_PAIRS, dtype=np.int32) == slot
-    inverse = jnp.where(newest[:, None] | newest[None], 0, pairs.inverse)
+    inverse = jnp.where(newest[:, None] | newest[None], 0, older)
     column = jnp.where(newest, 1, -matmul(inverse, matmul(steps, fall)))
     inverse = jnp.where(newest[None] & usable, column[:, None] / curvature, inverse)
     curvatures = jnp.where(newest, curvature, pairs.curvatures)

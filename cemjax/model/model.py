@@ -21,9 +21,10 @@ from cemjax.model.gates import GateKind, Gates
 from cemjax.model.parameters import Joint, Parameters, condition, externalize, internalize
 from cemjax.model.support import Link, Support
 from cemjax.model.whitening import Whitening
-from cemjax.tables.arrays import read_rows_of
+from cemjax.tables.arrays import read_rows_of, require_names
 from cemjax.tables.columns import Flat, InputColumns, Names, labels
-from cemjax.tables.encoding import read_inputs
+from cemjax.tables.encoding import read_inputs, require_encoded
+from cemjax.tables.frames import as_table
 from cemjax.tables.schema import Schema, input_names
 
 
@@ -63,6 +64,7 @@ class Labelled:
     """What a `Model` and an `Ensemble` alike know of the user's x and y."""
 
     whitening: Whitening
+    columns: InputColumns
     flat: Flat
     names: Names
     schema: Schema | None
@@ -88,11 +90,16 @@ class Labelled:
 
     def encode(self, x: Any) -> np.ndarray:
         """A table as (N, Dx) numbers, which queries take too, and which can pass under `jit`."""
+        if self.schema is None and self.columns.indicators and as_table("x", x):
+            raise ValueError(
+                "model has lost its levels, which do not pass through JAX transformations. Pass "
+                "original.encode(x) in place of the table."
+            )
         read = partial(read_rows_of, width=self.n_inputs, flat=self.flat.x)
         columns = read_inputs("x", x, self.schema, read)
-        columns.require_names(self.names.x)
-        if not stays_on_device(columns.values) and not np.isfinite(columns.values).all():
-            columns._replace(names=input_names(self)).require_finite()
+        require_names("x", columns.names, self.names.x)
+        if not stays_on_device(columns.values):
+            require_encoded(columns._replace(names=input_names(self)), self.columns.indicators)
         return columns.values
 
     def labelled(self, like: Any) -> Self:
@@ -141,8 +148,8 @@ class Model(Labelled):
         """The model with these parameters, and full gates. Differentiable.
 
         Args:
-            like: a model from which to take the support, the columns' names and levels, and whether
-                x and y are flat. Parameters hold none of those.
+            like: a model from which to take the support, any heavy tails, the columns' names and
+                levels, and whether x and y are flat. Parameters hold none of those.
 
         Example:
             >>> import cemjax
@@ -164,6 +171,13 @@ class Model(Labelled):
         leaves = jax.tree.leaves((components, whitening))
         if not is_traced(leaves) and not all(np.isfinite(leaf).all() for leaf in leaves):
             raise ValueError("theta must be finite, with Sigma and Omega positive definite.")
+        if isinstance(like, Model) and (tails := like.experts.tails) is not None:
+            if tails.shape[:-1] != (sizes["m"],):
+                raise ValueError(
+                    "like has heavy tails, so it must have as many components as theta."
+                )
+            experts = dataclasses.replace(components.experts, tails=tails.astype(dtype))
+            components = components._replace(experts=experts)
         model = jax.device_put(cls.all_open(components, whitening))
         return model if like is None else model.labelled(like)
 

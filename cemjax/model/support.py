@@ -145,12 +145,18 @@ class Link:
             side._replace(heaped=side.heaped > 0, curved=side.curved > 0) for side in (lower, upper)
         )
         through = xp.where(xp.isfinite(low), low, xp.where(xp.isfinite(high), high, 0))
-        return Map(low, high, step, through, lower, upper)
+        floor = xp.where(lower.curved, low - lower.shift, 0)
+        ceiling = xp.where(upper.curved, high + upper.shift, 0)
+        return Map(low, high, step, through, floor, ceiling, lower, upper)
 
-    def observe(self, low: Array, high: Array | None = None) -> tuple[Array, Observed]:
+    def observe(
+        self, low: Array, high: Array | None = None, span: tuple[Any, Any] | None = None
+    ) -> tuple[Array, Observed]:
         """Latent y, and how it was seen, for (..., Dy) values or intervals in the user's units.
 
         The outputs stay on the last axis. What cannot happen has a log Jacobian of minus infinity.
+        An interval's own y is the mean of its ends within `span`, a latent centre and a distance
+        from it; or else its point nearest that centre.
         """
         at, is_coarse = self.beside(low), self.censors or high is not None
         low, high = (at.settled(end) for end in (low, low if high is None else high))
@@ -163,11 +169,11 @@ class Link:
         if not is_coarse:
             return first, Observed(log_jacobian)
 
-        # The row's own y only places it for the choice of units and starts.
-        ends = xp.stack([first, last])
-        is_known = ~xp.isinf(ends)
-        n_known = is_known.sum(0, dtype=ends.dtype)
-        y = xp.where(is_known, ends, 0).sum(0) / xp.maximum(n_known, 1)
+        ends, (centre, reach) = xp.stack([first, last]), span or (0, np.inf)
+        is_usual = xp.stack([abs(end - centre) < reach for end in (first, last)])
+        n_usual = is_usual.sum(0, dtype=ends.dtype)
+        y = xp.where(is_usual, ends, 0).sum(0) / xp.maximum(n_usual, 1)
+        y = xp.clip(xp.where(n_usual > 0, y, centre), first, last)
         return y, Observed(log_jacobian, y - first, last - y)
 
 
@@ -177,7 +183,8 @@ def plain_link(n_outputs: int, dtype: Any) -> Link:
     return Link(Side(zero, zero, zero, -far), Side(zero, zero, zero, far), Support(), False)
 
 
-class Map(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Map:
     """A `Link` as elementwise functions. z is latent y.
 
     Where only the lower side is curved, z = log(y - asymptote); where only the upper, the mirror
@@ -188,30 +195,23 @@ class Map(NamedTuple):
     high: Array
     step: Array
     through: Array  # a point of the grid
+    floor: Array  # this and the next are the asymptotes, or 0 where there is none
+    ceiling: Array
     lower: Side
     upper: Side
-
-    @property
-    def asymptotes(self) -> tuple[Array, Array]:
-        """0 where there is none."""
-        return (
-            xp.where(self.lower.curved, self.low - self.lower.shift, 0),
-            xp.where(self.upper.curved, self.high + self.upper.shift, 0),
-        )
 
     @property
     def is_curved(self) -> Array:
         return self.lower.curved | self.upper.curved
 
-    def moved(self, origin: Array) -> Self:
-        """For y less `origin`. Where the map is the identity, so is z."""
-        return self._replace(
-            low=self.low - origin, high=self.high - origin, through=self.through - origin
-        )
-
     def _curve(self, z: Array) -> tuple[Array, Array]:
         """y and log dy/dz, between the knees."""
-        (floor, ceiling), lower, upper = self.asymptotes, self.lower.curved, self.upper.curved
+        floor, ceiling, lower, upper = (
+            self.floor,
+            self.ceiling,
+            self.lower.curved,
+            self.upper.curved,
+        )
         both = lower & upper
         from_floor = xp.where(both, z < 0, lower)
         exponent = xp.where(self.is_curved, xp.where(from_floor, z, -z), 0)
@@ -220,6 +220,9 @@ class Map(NamedTuple):
         distance = width * odds / total
         y = xp.where(from_floor, floor + distance, xp.where(upper, ceiling - distance, z))
         return y, exponent + xp.log(width) - 2 * xp.log(total)
+
+    def _log_distance(self, y: Array, asymptote: Array, distance: Array) -> Array:
+        return xp.log(distance)
 
     def log_stretch(self, z: Array) -> Array:
         """log dy/dz."""
@@ -234,7 +237,7 @@ class Map(NamedTuple):
 
     def latent(self, y: Array) -> Array:
         """The inverse of `smooth`; infinite on and beyond an asymptote."""
-        (floor, ceiling), is_curved = self.asymptotes, self.is_curved
+        floor, ceiling, is_curved = self.floor, self.ceiling, self.is_curved
         (first, _), (last, _) = self._curve(self.lower.knee), self._curve(self.upper.knee)
         inner = xp.clip(y, first, last)
         z, slope, end = 0 * xp.where(is_curved, floor, 0), 0.0, xp.zeros_like(y)
@@ -242,7 +245,8 @@ class Map(NamedTuple):
             distance = sign * (inner - asymptote)
             is_at_end = side.curved & (distance <= 0)
             distance = xp.where(side.curved & ~is_at_end, distance, 1)
-            z, slope = z + sign * xp.log(distance), slope + xp.where(side.curved, 1 / distance, 0)
+            z = z + sign * self._log_distance(inner, asymptote, distance)
+            slope = slope + xp.where(side.curved, 1 / distance, 0)
             end = xp.where(is_at_end, -sign * np.inf, end)
         z += slope * xp.where(is_curved & (end == 0), y - inner, 0)
         return xp.where(is_curved, xp.where(end == 0, z, end), y)

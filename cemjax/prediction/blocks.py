@@ -15,6 +15,7 @@ from cemjax.model.model import Predictor
 from cemjax.model.noise import LOG_SQRT_2PI, Observed, gaussian
 from cemjax.model.support import Link
 from cemjax.model.whitening import Scaling
+from cemjax.prediction.frame import Frame
 
 
 class Outputs(NamedTuple):
@@ -58,7 +59,7 @@ class Block(NamedTuple):
         factor: (M, Dy, Dy), lower-triangular U with U'U = Omega^-1.
         root: (M, Dy, Dy), its inverse L, with L L' = Omega.
         scaling: from centred to standard y, for kernels that take the user's y.
-        link: from latent y to the user's, if they differ.
+        frame: from latent y to the user's, for kernels that need it.
     """
 
     log_weights: Array
@@ -66,7 +67,7 @@ class Block(NamedTuple):
     factor: Array
     root: Array
     scaling: Any = None
-    link: Any = None
+    frame: Any = None
 
     @property
     def weights(self) -> Array:
@@ -127,7 +128,9 @@ def factors(model: Predictor, outputs: Outputs) -> tuple[Array, Array]:
     return invert_lower(root), root
 
 
-def block_builder(model: Predictor, outputs: Outputs) -> Callable[[Array, tuple[Any, ...]], Block]:
+def block_builder(
+    model: Predictor, outputs: Outputs, frame: Frame | None
+) -> Callable[[Array, tuple[Any, ...]], Block]:
     """A function from (Dx, B) inputs and a (1, B) latent value of each known output, all centred.
 
     Each value comes paired with how it was observed.
@@ -148,7 +151,7 @@ def block_builder(model: Predictor, outputs: Outputs) -> Callable[[Array, tuple[
             residuals = seen.residuals(y)
             log_weights, _ = normalize(seen.log_joint_at(residuals, observed))
             means = means[kept] + transform(root[:, kept, known], residuals)
-        units = scaling_of(model, outputs.kept), link_of(model, outputs.kept)
+        units = scaling_of(model, outputs.kept), frame
         return Block(log_weights, means, factor[:, kept, kept], root[:, kept, kept], *units)
 
     return build

@@ -13,10 +13,9 @@ from jax import Array, lax
 
 from cemjax._backend import xp
 from cemjax._backend.linalg import gram
-from cemjax.model.support import Link, Map
-from cemjax.model.whitening import Scaling, within_reach
 from cemjax.prediction import moments
 from cemjax.prediction.blocks import Block, normal_cdf, normal_pdf
+from cemjax.prediction.frame import Frame
 
 N_NODES = 32
 """For each component: nodes of the quadrature, and on a grid the values that are summed exactly."""
@@ -29,91 +28,19 @@ LEAK = 1e-6
 """The probability beyond bounds that were only inferred. No query but `log_prob` can resolve it."""
 
 
-def outer_scaling(link: Link, scaling: Scaling) -> Scaling:
-    """Units for y in these kernels. One that is curved is measured from its asymptote."""
-    at = link.beside(scaling.scale)
-    floor, ceiling = at.asymptotes
-    origin = xp.where(at.lower.curved, floor, xp.where(at.upper.curved, ceiling, scaling.origin))
-    stretch = xp.exp(at.log_stretch(scaling.origin + scaling.offset))
-    return Scaling(origin, xp.where(at.is_curved, 0, scaling.offset), stretch * scaling.scale)
-
-
 @np.errstate(all="ignore")
-def with_leak(log_prob: Any, y: Any, outer: Scaling) -> Any:
-    """`log_prob` of (..., Dy) `y`, with a faint Cauchy density wherever it had none."""
-    origin, offset, scale = (field.reshape((1,) * (y.ndim - 1) + (-1,)) for field in outer)
-    distance = xp.hypot(((y - origin - offset) / scale), 1.0)
-    leak = math.log(LEAK) - (xp.log(np.pi * scale) + 2 * xp.log(distance)).sum(-1)
+def with_leak(log_prob: Any, low: Any, high: Any, frame: Frame) -> Any:
+    """`log_prob` of (..., Dy) values or intervals, with a faint Cauchy law where it had none."""
+    fields = *frame.outer, frame.smooth(0 * frame.shift)
+    origin, offset, scale, centre = (a.reshape((1,) * (low.ndim - 1) + (-1,)) for a in fields)
+    high = low if high is None else high
+    first, last = ((end - origin - offset) / scale - centre for end in (low, high))
+    density = -xp.log(scale) - 2 * xp.log(xp.hypot(first, 1.0))
+    first, last = (xp.clip(end, -1e18, 1e18) for end in (first, last))
+    mass = xp.log(xp.arctan2(last - first, 1 + first * last))
+    leak = math.log(LEAK) + (xp.where(low == high, density, mass) - math.log(math.pi)).sum(-1)
     leak = xp.broadcast_to(leak.astype(log_prob.dtype), log_prob.shape)
     return xp.where(log_prob == -np.inf, leak, log_prob)
-
-
-class Frame(NamedTuple):
-    """Between standard latent y and y in the units of `outer_scaling`, as (Dy, ...) arrays."""
-
-    map: Map
-    shift: Array
-    scale: Array
-    outer: Scaling
-
-    @classmethod
-    def of(cls, block: Block, rank: int) -> Self:
-        like = jnp.zeros((1,) * rank, block.means.dtype)
-        inner = jax.tree.map(jnp.asarray, block.scaling)
-        both = lax.stop_gradient((inner, outer_scaling(block.link, inner)))
-        inner, outer = jax.tree.map(lambda a: a.reshape(-1, *like.shape[1:]), both)
-        at = block.link.beside(like, axis=0).moved(outer.origin)
-        return cls(at, inner.offset + jnp.where(at.is_curved, inner.origin, 0), inner.scale, outer)
-
-    def _latent(self, z: Array) -> Array:
-        return self.shift + self.scale * z
-
-    def standard(self, latent: Array) -> Array:
-        return within_reach((latent - self.shift) / self.scale)
-
-    def outward(self, y: Array) -> Array:
-        return (y - self.outer.offset) / self.outer.scale
-
-    def _inward(self, y: Array) -> Array:
-        return self.outer.offset + self.outer.scale * y
-
-    @property
-    def step(self) -> Array:
-        return self.map.step / self.outer.scale
-
-    @property
-    def walls(self) -> tuple[Array, Array]:
-        low, high = map(self.standard, self.map.walls)
-        return low, high
-
-    def smooth(self, z: Array) -> Array:
-        return self.outward(self.map.smooth(self._latent(z)))
-
-    def seen(self, z: Array) -> Array:
-        return self.outward(self.map.seen(self._latent(z)))
-
-    def latent(self, y: Array) -> Array:
-        return self.standard(self.map.latent(self._inward(y)))
-
-    def at_most(self, y: Array) -> Array:
-        return self.standard(self.map.at_most(self._inward(y)))
-
-    def tilt(self, z: Array) -> Array:
-        """What the log density of y has over that of latent y, less its value at 0."""
-        return self.map.log_stretch(self.shift) - self.map.log_stretch(self._latent(z))
-
-    def tilts(self, z: Array) -> tuple[Array, Array, Array]:
-        """`tilt` and its first two derivatives."""
-
-        def with_slope(z: Array) -> tuple[Array, Array]:
-            return jax.jvp(self.tilt, (z,), (jnp.ones_like(z),))
-
-        (tilt, slope), (_, bend) = jax.jvp(with_slope, (z,), (jnp.ones_like(z),))
-        return tilt, slope, bend
-
-
-def has_grid(block: Block) -> bool:
-    return bool(block.link.support.arrays(len(block.means))[2].any())
 
 
 class _Nodes(NamedTuple):
@@ -127,7 +54,11 @@ class _Nodes(NamedTuple):
 
 def _nodes(block: Block) -> _Nodes:
     """The lowest values exactly, then Gauss-Legendre nodes, then all that lies above them."""
-    frame, means, deviations = Frame.of(block, 4), block.means[:, None], block.deviations[:, None]
+    frame, means, deviations = (
+        block.frame.in_rank(4),
+        block.means[:, None],
+        block.deviations[:, None],
+    )
 
     def column(values: np.ndarray) -> np.ndarray:
         return values.astype(means.dtype)[None, :, None, None]
@@ -135,8 +66,9 @@ def _nodes(block: Block) -> _Nodes:
     # An exponential moves the mass of a square out by twice the deviation.
     reach = REACH + jnp.where(frame.map.is_curved, jnp.minimum(2 * frame.scale * deviations, 3), 0)
     reach, start = lax.stop_gradient((reach, means - reach * deviations))
-    first = frame.seen(jnp.maximum(start, frame.walls[0] - 1))
-    lowest = first + frame.step * column(np.arange(N_NODES if has_grid(block) else 1))
+    ends = jnp.maximum(start, frame.walls[0] - 1), means + reach * deviations
+    first, last = frame.seen(lax.stop_gradient(jnp.stack(ends)))
+    lowest = first + frame.step * column(np.arange(N_NODES if block.frame.has_grid else 1))
     edges = jnp.where(frame.step > 0, frame.at_most(lowest), jnp.maximum(start, frame.walls[0]))
     edges = jnp.clip((edges - means) / deviations, -reach, reach)
     bottom = edges[:, -1:]
@@ -145,7 +77,6 @@ def _nodes(block: Block) -> _Nodes:
     places, weights = map(column, np.polynomial.legendre.leggauss(N_NODES))
     scores = (top + bottom + (top - bottom) * places) / 2
     masses = (top - bottom) / 2 * weights * normal_pdf(scores)
-    last = frame.seen(lax.stop_gradient(means + reach * deviations))
 
     def joined(*parts: Array) -> Array:
         shaped = (jnp.broadcast_to(p, (len(means), p.shape[1], *means.shape[2:])) for p in parts)
@@ -183,9 +114,8 @@ def covariance(block: Block) -> Array:
     """(Dy, Dy, B). Within a component, by Mehler's series in the latent correlation."""
     nodes = _nodes(block)
     means, variances = _spread(block, nodes)
-    rho = gram((block.root / block.deviations[..., 0].T[..., None]).mT).transpose(1, 2, 0)[
-        ..., None
-    ]
+    unit_root = block.root / block.deviations[..., 0].T[..., None]
+    rho = gram(unit_root.mT).transpose(1, 2, 0)[..., None]
     centred = nodes.values - (nodes.masses * nodes.values).sum(1, keepdims=True)
     within, before, hermite = 0.0, jnp.zeros_like(nodes.scores), jnp.ones_like(nodes.scores)
     for k in range(1, N_HERMITE + 1):
@@ -199,16 +129,16 @@ def covariance(block: Block) -> Array:
 
 def crps(block: Block, y: Array) -> Array:
     """(Dy, B) y, less the outer origin, to the integral of (F - [y <= t])^2 over t, by panels."""
-    frame = Frame.of(block, 2)
-    is_infinite, y = jnp.isinf(y), within_reach(frame.outward(y))
-    edges = jax.vmap(frame.seen)(_covering(block, frame, moments.N_PANELS))
+    frame = block.frame.in_rank(2)
+    is_infinite, y = jnp.isinf(y), block.frame.outer.standardize(y)
+    edges = frame.seen(_covering(block, frame, moments.N_PANELS))
     inner = jnp.clip(y, edges[0], edges[-1])
     values = jnp.concatenate([edges, inner[None]])
     places = jax.vmap(frame.latent)(values)
     # Where rounding has put a value on its asymptote, any point far out will do.
     places = jnp.clip(places, *_covering(block, frame, 1)[:, None])
     points: Any = [values, places, *moments.distances(block, places)]
-    if has_grid(block):
+    if block.frame.has_grid:
         points.append(lax.map(block.cdf, jax.vmap(frame.at_most)(lax.stop_gradient(values))))
 
     def integral(side: int) -> Array:
@@ -247,8 +177,8 @@ class Cells(NamedTuple):
     @classmethod
     def of(cls, block: Block) -> Self:
         block = lax.stop_gradient(block)
-        frame = Frame.of(block, 2)
-        last = jax.vmap(frame.seen)(_covering(block, frame, N_CELLS))
+        frame = block.frame.in_rank(2)
+        last = frame.seen(_covering(block, frame, N_CELLS))
         step = jnp.where(frame.step > 0, frame.step, 1)[None]
         counts = jnp.round(jnp.diff(last, axis=0, prepend=last[:1] - step) / step)
         below = lax.map(block.cdf, jax.vmap(frame.at_most)(last))

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import jax
@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from cemjax._backend.keys import read_key
 from cemjax._backend.linalg import gram
 from cemjax._backend.programs import program
-from cemjax._backend.trees import readable, stays_on_device
+from cemjax._backend.trees import stays_on_device
 from cemjax.data.queries import (
     Shape,
     centred,
@@ -34,6 +34,7 @@ from cemjax.model.support import Link
 from cemjax.model.whitening import Scaling
 from cemjax.prediction import linked, modes, moments, quantiles, regions, sampling, unscaling
 from cemjax.prediction.blocks import Outputs, factors, link_of, scaling_of
+from cemjax.prediction.frame import Frame
 from cemjax.prediction.runner import Query, QueryRows, evaluate
 from cemjax.tables.columns import find_columns
 from cemjax.tables.frames import Indexes
@@ -142,8 +143,9 @@ class Mixture:
         """
         low, high = self._read_y(y)
         log_p = self._evaluate(moments.log_prob, *self._observed(low, high))
-        if self._link is not None and self._link.inferred:
-            log_p = linked.with_leak(log_p, low, self._outer_scaling)
+        may_be_beyond = stays_on_device(log_p) or np.isinf(log_p).any()
+        if self._link is not None and self._link.inferred and may_be_beyond:
+            log_p = linked.with_leak(log_p, low, high, self._frame)
         return unscaling.unitless(log_p)
 
     def posterior(self, y: Any) -> Array:
@@ -170,7 +172,7 @@ class Mixture:
         With more than 64 components, ascents start from each row's 32 tallest and 32 heaviest.
         A bound is the mode if its point mass is at least a half.
         """
-        return self._locations(self._evaluate(modes.mode, footprint=4))
+        return self._locations(self._evaluate(modes.mode, frame=self._frame, footprint=4))
 
     def cdf(self, y: ArrayLike) -> Array:
         """(..., Dy) probabilities that each output is at most its entry of `y`."""
@@ -190,7 +192,7 @@ class Mixture:
         Exact for up to 640 components. Beyond that, or with a support, it needs quadrature.
         """
         values = centred(self._exact(y), self._outer_scaling.origin)
-        return self._lengths(self._evaluate(self._kernels.crps, values))
+        return self._lengths(self._evaluate(self._kernels.crps, values, frame=self._frame))
 
     def quantile(self, q: ArrayLike) -> Array:
         """The quantiles of each output, of shape `q.shape + (..., Dy)`; at 0 and 1, its bounds."""
@@ -219,7 +221,8 @@ class Mixture:
                 "Choose one with `marginal`."
             )
         levels = self._in_front(read_probabilities("level", level))
-        ends = self._evaluate(regions.highest_density_region, levels, footprint=regions.FOOTPRINT)
+        kernel = regions.highest_density_region
+        ends = self._evaluate(kernel, levels, frame=self._frame, footprint=regions.FOOTPRINT)
         low, high = (unscaling.seen(ends[..., end, :], self._scaling, self._link) for end in (0, 1))
         return low, high
 
@@ -260,13 +263,14 @@ class Mixture:
             raise ValueError("values gives every output, which leaves none to predict.")
         mixture = self
         for i, (label, value) in zip(known, values.items()):
-            name, origin = f"values[{label!r}]", scaling_of(self._model, (i,)).origin
+            name, scaling = f"values[{label!r}]", scaling_of(self._model, (i,))
             column = _without_ends(name, *read_y(name, value, 1, flat=True, names=None))
             require_aligned(name, column.shape[:-1], True, mixture.shape, self._model.flat.x)
             indexes = pair_rows(name, value, column, mixture._indexes)
-            latent, observed = to_latent(column, None, link_of(self._model, (i,)), origin)
+            link: Any = link_of(self._model, (i,))
+            latent, observed = to_latent(column, None, link, scaling)
             if observed and not stays_on_device(observed) and np.isinf(observed.log_jacobian).any():
-                raise ValueError(f"{name} must lie in {self._model.link.select([i]).support}.")  # type: ignore[union-attr]
+                raise ValueError(f"{name} must lie in {link.support}.")
             given = (*mixture._given, (latent, observed))
             mixture = dataclasses.replace(mixture, _given=given, _indexes=indexes)
         return dataclasses.replace(mixture, _outputs=Outputs(kept, self._outputs.known + known))
@@ -278,11 +282,16 @@ class Mixture:
         return f"Mixture(shape={self.shape}, n_components={self.n_components}, {outputs})"
 
     def _evaluate(
-        self, kernel: Callable[..., Array], *values: Any, shared: tuple = (), footprint: int = 1
+        self,
+        kernel: Callable[..., Array],
+        *values: Any,
+        shared: tuple = (),
+        frame: Frame | None = None,
+        footprint: int = 1,
     ) -> Any:
         require_single(self._model)
         query = Query(kernel, self._outputs, footprint)
-        return evaluate(query, self._model, QueryRows(self._x, self._given, values), shared)
+        return evaluate(query, self._model, frame, QueryRows(self._x, self._given, values), shared)
 
     def _quantiles(self, tail: Any, side: Any) -> Any:
         return self._evaluate(quantiles.quantile, self._in_front(tail), self._in_front(side))
@@ -294,7 +303,7 @@ class Mixture:
 
     def _moment(self, name: str, footprint: int = 1) -> Any:
         footprint *= 1 if self._link is None else linked.N_NODES
-        return self._evaluate(getattr(self._kernels, name), footprint=footprint)
+        return self._evaluate(getattr(self._kernels, name), frame=self._frame, footprint=footprint)
 
     def _log_tail(self, y: Any, side: float) -> Array:
         log_mass = self._evaluate(
@@ -322,7 +331,7 @@ class Mixture:
                 'An Interval of several outputs needs a model with covariance="diagonal". Choose '
                 "one output with `marginal`."
             )
-        return to_latent(low, high, self._link, self._scaling.origin)
+        return to_latent(low, high, self._link, self._scaling)
 
     def _find(self, argument: str, labels: Any) -> tuple[int, ...]:
         """The model's numbers for outputs that are named, or counted within this mixture."""
@@ -339,6 +348,10 @@ class Mixture:
         require_single(self._model)
         return link_of(self._model, self._outputs.kept)
 
+    @cached_property
+    def _frame(self) -> Any:
+        return self._link and Frame.of(self._link, self._scaling)
+
     @property
     def _kernels(self) -> Any:
         """Those for moments and scores. They answer in the units of `_outer_scaling`."""
@@ -346,9 +359,7 @@ class Mixture:
 
     @property
     def _outer_scaling(self) -> Scaling:
-        if self._link is None:
-            return self._scaling
-        return linked.outer_scaling(self._link, jax.tree.map(readable, self._scaling))
+        return self._scaling if self._frame is None else self._frame.outer
 
     def _per_output(self, values: Any) -> Any:
         return values[..., 0] if self._flat else values

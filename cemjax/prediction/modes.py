@@ -15,7 +15,7 @@ from cemjax._backend.linalg import (
     triangularize,
 )
 from cemjax.prediction.blocks import Block, normalize, transform
-from cemjax.prediction.linked import Frame, grid_mode, has_grid
+from cemjax.prediction.linked import grid_mode
 
 _MOST_STARTS = 64
 _MAX_STEPS = 200
@@ -25,14 +25,14 @@ _TOLERANCE = 1e-6
 
 def mode(block: Block) -> Array:
     """(Dy, B): the best ascent from a component's mean; or a bound with half the mass."""
-    if block.link is None:
+    if block.frame is None:
         return _highest(block)
-    frame, sharp = Frame.of(block, 2), block
-    if has_grid(block):
+    frame, sharp = block.frame.in_rank(2), block
+    if block.frame.has_grid:
         if len(block.means) == 1:
             return grid_mode(block)
         # A value's probability is nearly the density of a mixture that is wider by the rounding.
-        widths = jnp.hypot(block.deviations[..., 0].T, (frame.map.step / frame.scale).T / 12**0.5)
+        widths = jnp.hypot(block.deviations[..., 0].T, frame.step.T / 12**0.5)
         root = widths[..., None] * jnp.eye(len(block.means), dtype=widths.dtype)[None]
         block = block._replace(root=root, factor=invert_lower(root))
     low, high = frame.walls
@@ -45,7 +45,7 @@ def _highest(block: Block) -> Array:
     peaks = fixed.log_joint_at(jnp.zeros_like(fixed.means))
     # A component whose own peak is lost in the rounding of another's shapes no mode that matters.
     matters = peaks > peaks.max(0, keepdims=True) + jnp.log(jnp.finfo(peaks.dtype).eps)
-    if block.link is not None:  # then a low peak may be the highest in y, or within its bounds
+    if block.frame is not None:  # then a low peak may be the highest in y, or within its bounds
         matters = fixed.log_weights > jnp.log(jnp.finfo(peaks.dtype).eps)
     basis = _basis(fixed.factor)
 
@@ -67,7 +67,7 @@ def _highest(block: Block) -> Array:
 
     # At a maximum, the derivative of a Newton step is the derivative of the maximum.
     step, _ = _step(block, basis, y, exact=True)
-    step = _inside(fixed, y + step) - y if block.link else step
+    step = _inside(fixed, y + step) - y if block.frame else step
     polished = lax.stop_gradient(y + step)
     is_better = _log_density(fixed, polished) >= height - 1e-4 * (1 + abs(height))
     return jnp.where(is_better[None], polished, y) + (step - lax.stop_gradient(step))
@@ -75,11 +75,11 @@ def _highest(block: Block) -> Array:
 
 def _log_density(block: Block, y: Array) -> Array:
     height = normalize(block.log_joint(y))[1]
-    return height if block.link is None else height + Frame.of(block, 2).tilt(y).sum(0)
+    return height if block.frame is None else height + block.frame.in_rank(2).tilt(y).sum(0)
 
 
 def _inside(block: Block, y: Array) -> Array:
-    return y if block.link is None else jnp.clip(y, *Frame.of(block, 2).walls)
+    return y if block.frame is None else jnp.clip(y, *block.frame.in_rank(2).walls)
 
 
 def _basis(factor: Array) -> Array:
@@ -112,8 +112,8 @@ def _step(block: Block, basis: Array, y: Array, exact: bool) -> tuple[Array, Arr
     factor = matmul(block.factor, basis[None])
     pulls = -transform(factor.mT, residuals)
     gradient = latent_gradient = (shares[None] * pulls).sum(1)
-    if block.link is not None:  # the tilt is convex, so its tangent keeps the bound a bound
-        _, slope, bend = Frame.of(block, 2).tilts(y)
+    if block.frame is not None:  # the tilt is convex, so its tangent keeps the bound a bound
+        _, slope, bend = block.frame.in_rank(2).tilts(y)
         gradient += matmul(basis.T, slope)
 
     precisions = gram(factor).reshape(len(factor), -1)
@@ -121,7 +121,7 @@ def _step(block: Block, basis: Array, y: Array, exact: bool) -> tuple[Array, Arr
     inverse = invert_definite(add_diagonal(curvature, jitter(y.dtype) * diagonal(curvature)))
     if exact:
         disagreement = (pulls - latent_gradient[:, None]) * jnp.exp(log_shares / 2)[None]
-        if block.link is not None:
+        if block.frame is not None:
             curvature -= matmul(basis.T[None] * bend.T[:, None], basis[None])
         newton = invert_definite(curvature - gram(disagreement.T))
         inverse = jnp.where(jnp.isfinite(newton).all((1, 2), keepdims=True), newton, inverse)

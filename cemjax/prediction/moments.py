@@ -37,7 +37,10 @@ def log_prob(block: Block, y: Array, observed: Observed | None) -> Array:
 def posterior(block: Block, y: Array, observed: Observed | None) -> Array:
     """Likewise to (M, B) values of p(m | x, y)."""
     observed = observed and observed.standardized(block.scaling.scale)
-    return jax.nn.softmax(block.log_joint(block.scaling.standardize(y), observed), axis=0)
+    log_joint = block.log_joint(block.scaling.standardize(y), observed)
+    if observed:  # a y that cannot happen favours no component
+        log_joint = jnp.where(jnp.isinf(observed.log_jacobian), block.log_weights, log_joint)
+    return jax.nn.softmax(log_joint, axis=0)
 
 
 def mean(block: Block) -> Array:

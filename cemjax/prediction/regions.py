@@ -13,7 +13,8 @@ from jax import Array, lax
 from cemjax.model.noise import log_normal
 from cemjax.model.whitening import reach_of
 from cemjax.prediction.blocks import Block, normal_cdf, normalize
-from cemjax.prediction.linked import Frame, grid_region, has_grid
+from cemjax.prediction.frame import Frame
+from cemjax.prediction.linked import grid_region
 from cemjax.prediction.roots import find_root
 
 _KNOTS = np.array([-9, -5, -3.5, -2.5, -1.8, -1.2, -0.7, -0.3])
@@ -76,13 +77,13 @@ def highest_density_region(block: Block, level: Array) -> Array:
 
     With a link there is room for two more, since a point mass can be an interval of its own.
     """
-    frame = None if block.link is None else Frame.of(block, 2)
+    frame = None if block.frame is None else block.frame.in_rank(2)
     density = _Density(
         block.log_weights[:, None], block.means[0, :, None], block.deviations[0, :, None], frame
     )
     if frame is None:
         ends = _continuous(density, level, len(block.root))
-    elif has_grid(block):
+    elif block.frame.has_grid:
         ends = grid_region(block, level)
     else:
         ends = _with_point_masses(density, level, *frame.walls)

@@ -1,7 +1,9 @@
 """Run a kernel over any number of rows, in bounded memory."""
 
+import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +18,7 @@ from cemjax._backend.trees import stays_on_device
 from cemjax.data.queries import Shape
 from cemjax.model.model import Predictor
 from cemjax.prediction.blocks import Outputs, block_builder
+from cemjax.prediction.frame import Frame
 
 
 class Query(NamedTuple):
@@ -45,15 +48,19 @@ class QueryRows(NamedTuple):
         return np.broadcast_shapes(*(leaf.shape[:-1] for leaf in jax.tree.leaves(self)))
 
 
-def evaluate(query: Query, model: Predictor, rows: QueryRows, shared: tuple[Any, ...] = ()) -> Any:
+def evaluate(
+    query: Query, model: Any, frame: Frame | None, rows: QueryRows, shared: tuple[Any, ...]
+) -> Any:
     """The kernel's answers, with the shape of the rows in front; NumPy if the host may see them."""
     profile, shape = hardware.current(), rows.shape
+    # No kernel reads the link, whose bounds would force a compile for each table.
+    answer = partial(_answer, query, dataclasses.replace(model, link=None), frame, shared)
     n_rows = math.prod(shape)
     size = profile.block_rows(model.architecture.floats_per_row)
     size = max(8, size >> (query.footprint.bit_length() - 1))
     if stays_on_device(model, rows, shared):
         blocks = jax.tree.map(lambda leaf: _device_blocks(leaf, shape, min(size, n_rows)), rows)
-        return _unblocked(_answer(query, model, blocks, shared), shape)
+        return _unblocked(answer(blocks), shape)
 
     # Each thread takes an equal share, in buffers whose size seldom depends on the number of rows.
     size = min(size, hardware.bucket(n_rows))
@@ -65,7 +72,7 @@ def evaluate(query: Query, model: Predictor, rows: QueryRows, shared: tuple[Any,
         span = range(start, min(start + share, n_rows))
         blocks = jax.tree.map(lambda leaf: _host_blocks(leaf, shape, span, capacity, size), rows)
         n_blocks = max(1, math.ceil(len(span) / size))
-        return np.asarray(_answer(query, model, blocks, shared, n_blocks))[:n_blocks]
+        return np.asarray(answer(blocks, n_blocks))[:n_blocks]
 
     # Inside a caller's trace a jitted call would be staged even though every argument is known.
     with jax.core.eval_context():
@@ -74,10 +81,15 @@ def evaluate(query: Query, model: Predictor, rows: QueryRows, shared: tuple[Any,
 
 @program(maps=200, n_static=1)
 def _answer(
-    query: Query, model: Predictor, blocks: QueryRows, shared: tuple[Any, ...], n_blocks: Any = None
+    query: Query,
+    model: Predictor,
+    frame: Frame | None,
+    shared: tuple[Any, ...],
+    blocks: QueryRows,
+    n_blocks: Any = None,
 ) -> Array:
     """(K, ..., B) answers for (K, C, B) blocks, of which any after `n_blocks` are skipped."""
-    build = block_builder(model, query.outputs)
+    build = block_builder(model, query.outputs, frame)
 
     @jax.jit  # traced once, for its shapes and for its values
     def answer(block: QueryRows) -> Array:

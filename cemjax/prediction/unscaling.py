@@ -12,7 +12,6 @@ import numpy as np
 from cemjax._backend import xp
 from cemjax.model.support import Link
 from cemjax.model.whitening import Scaling
-from cemjax.prediction.linked import outer_scaling
 
 _LARGEST_SHIFT = 2**10
 """In units of y's scale. Beyond it float32 resolves less than 1e-4 of that scale."""
@@ -36,19 +35,18 @@ def seen(values: Any, scaling: Scaling, link: Link | None) -> Any:
     """(..., Dy) points of standard latent y, as the user's y."""
     if link is None:
         return locations(values, scaling)
-    origin, offset, scale = inner = _beside(values, scaling)
+    origin, offset, scale = _beside(values, scaling)
     is_finite = xp.isfinite(values)
     latent = xp.where(is_finite, values, 0) * scale + offset + origin
     at = link.beside(latent)
     y = at.seen(latent)
     if isinstance(values, np.ndarray):
-        origin, offset, scale = outer_scaling(link, inner)
-        y = y.astype(values.dtype) if _fits(origin + offset, scale) else y
+        centre = origin + offset
+        fits = _fits(at.smooth(centre), scale * np.exp(at.log_stretch(centre)))
+        y = y.astype(values.dtype) if fits else y
     # Rounding must not put a value on a bound that has no mass.
-    low, high = (
-        np.asarray(b, y.dtype).reshape(at.step.shape)
-        for b in link.support.arrays(len(scaling.scale))[:2]
-    )
+    bounds = link.support.arrays(len(scaling.scale))[:2]
+    low, high = (np.asarray(bound, y.dtype).reshape(at.step.shape) for bound in bounds)
     tiny = np.finfo(y.dtype).tiny
     y = xp.where(at.lower.heaped, y, xp.maximum(y, np.nextafter(low, high) + tiny))
     y = xp.where(at.upper.heaped, y, xp.minimum(y, np.nextafter(high, low) - tiny))

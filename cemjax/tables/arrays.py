@@ -12,6 +12,8 @@ import numpy as np
 from cemjax._backend.trees import is_traced, stays_on_device
 from cemjax.tables.frames import NUMERIC, Table, as_names, as_table, index_of, times_error
 
+TABLES_TAKE_GAPS = " A model that is fitted to a table, such as a DataFrame, takes gaps."
+
 
 def describe_entry(index: Sequence[int], names: Sequence[str] | None) -> str:
     """Such as "row 3, column 'age'"."""
@@ -93,9 +95,19 @@ def _from_objects(name: str, array: np.ndarray, names: Sequence[str] | None) -> 
         if (not is_real and entry is not None) or isinstance(entry, np.timedelta64):
             raise ValueError(
                 f"{name} must hold real numbers, but {describe_entry(index, names)} is {entry!r}. "
-                "Convert dates to numbers. Categories can be columns of x, if it is a table."
+                "Convert dates to numbers. Text and categorical types can be columns of x, if it "
+                "is a table."
             )
     return array.astype(np.float64)
+
+
+def require_names(argument: str, names: Any, expected: Sequence[str] | None) -> None:
+    """Raise if both sides name their columns and the names differ."""
+    if names and expected and names != tuple(expected):
+        cause = "are in another order" if sorted(names) == sorted(expected) else "differ"
+        raise ValueError(
+            f"The columns of {argument} {cause}: got {list(names)}, but expected {list(expected)}."
+        )
 
 
 class Columns(NamedTuple):
@@ -106,23 +118,15 @@ class Columns(NamedTuple):
     flat: bool  # whether it came without the column axis
     names: tuple[str, ...] | None
 
-    def require_names(self, expected: Sequence[str] | None) -> None:
-        """Raise if both sides name their columns and the names differ."""
-        if self.names and expected and self.names != tuple(expected):
-            cause = "are in another order" if sorted(self.names) == sorted(expected) else "differ"
-            raise ValueError(
-                f"The columns of {self.argument} {cause}: got {list(self.names)}, but expected "
-                f"{list(expected)}."
-            )
-
-    def require_finite(self, first_row: int = 0, infinite_ok: bool = False) -> None:
-        """Raise at the first entry that is not finite."""
+    def require_finite(
+        self, first_row: int = 0, infinite_ok: bool = False, for_gaps: str = ""
+    ) -> None:
+        """Raise at the first entry that is not finite, with any advice `for_gaps`."""
         shown = np.atleast_1d(self.values[..., 0] if self.flat else self.values)
         if (wrong := np.isnan(shown) if infinite_ok else ~np.isfinite(shown)).any():
             index = np.argwhere(wrong)[0]
             cause = "NaN or missing" if np.isnan(shown[*index]) else "infinite"
-            is_gap = cause != "infinite" and self.argument.split()[-1] == "x"
-            advice = " A model that is fitted to a table, such as a DataFrame, takes gaps." * is_gap
+            advice = for_gaps * (cause != "infinite")
             index[0] += first_row
             raise ValueError(
                 f"{self.argument} must {'hold numbers' if infinite_ok else 'be finite'}, but "

@@ -37,10 +37,9 @@ class InputColumns(NamedTuple):
     def among(self, n_inputs: int) -> tuple[np.ndarray, np.ndarray]:
         """Those of the experts and of the gates, in order, but with indicators last."""
         is_last = set(self.indicators).__contains__
-        experts, gates = (range(n_inputs) if own is None else own for own in self[:2])
-        return np.array(sorted(experts, key=is_last), int), np.array(
-            sorted(gates, key=is_last), int
-        )
+        chosen = (range(n_inputs) if own is None else own for own in self[:2])
+        experts, gates = (np.array(sorted(own, key=is_last), int) for own in chosen)
+        return experts, gates
 
 
 def printable(text: str) -> str:

@@ -11,7 +11,13 @@ import numpy as np
 
 from cemjax._backend.trees import stays_on_device
 from cemjax._backend.warnings import UnseenValueWarning, warn
-from cemjax.tables.arrays import Columns, table_to_floats, to_floats
+from cemjax.tables.arrays import (
+    TABLES_TAKE_GAPS,
+    Columns,
+    require_names,
+    table_to_floats,
+    to_floats,
+)
 from cemjax.tables.columns import MAX_INPUTS, labels
 from cemjax.tables.frames import Table, as_table, categories_of, index_of
 from cemjax.tables.schema import Levels, Numbers, Schema
@@ -51,7 +57,10 @@ def _as_text(value: Any) -> str | None:
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return str(value)
     if isinstance(value, float | np.floating):
-        return None if value != value else str(int(value)) if value % 1 == 0 else f"{value:.7g}"
+        if value != value or value % 1 == 0:
+            return None if value != value else str(int(value))
+        is_single = abs(float(value)) < 1e38 and float(np.float32(value)) == float(value)
+        return str(np.float32(value) if is_single else value)
     return None if value is None else str(value)
 
 
@@ -90,7 +99,7 @@ def learn_schema(parts: Iterable[tuple[Any, Any]], argument: str = "x") -> Schem
         columns, _ = _split(argument, table, None)
         own, size = getattr(table, "names", None), table.shape[0]
         if not tallies:
-            names, tallies = own, [_Tally() for _ in columns]
+            names, tallies = own, [_Tally(isinstance(table, Table)) for _ in columns]
         require_columns(argument, len(columns), own, len(tallies), names)
         weights = np.ones(size) if weights is None else np.ravel(to_floats("weights", weights))
         if len(weights) == size:  # or else the reader of the rows will object
@@ -115,7 +124,8 @@ def learn_schema(parts: Iterable[tuple[Any, Any]], argument: str = "x") -> Schem
 class _Tally:
     """What is known of one column, in memory that does not grow with its rows."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_table: bool) -> None:
+        self.is_table = is_table
         self.levels: collections.Counter[str | None] = collections.Counter()
         self.medians: list[tuple[float, float]] = []  # of each part, with its weight
         self.gaps, self.is_declared = 0.0, False
@@ -136,6 +146,8 @@ class _Tally:
             self.medians.append((_median(column[some], weights[some]), weights[known].sum()))
 
     def coding(self, argument: str, name: str, unit: float) -> Numbers | Levels:
+        if not (self.levels or self.medians) and self.is_table:  # whose type may yet be any
+            return Levels(None, (None,))
         if not self.levels:
             typical = _median(*np.transpose(self.medians)) if self.medians else 0.0
             return Numbers(typical, bool(self.gaps))
@@ -147,7 +159,9 @@ class _Tally:
         counts = self.levels + collections.Counter({None: self.gaps})
         ordered = sorted(counts, key=lambda level: (level is None, level or ""))
         commonest = max(ordered, key=counts.__getitem__)
-        return Levels((commonest, *(level for level in ordered if level != commonest)))
+        # Two levels keep their order, so that codes of 0 and 1 are their own indicator.
+        first = commonest if len(ordered) > 2 else ordered[0]
+        return Levels(commonest, (first, *(level for level in ordered if level != first)))
 
 
 def _median(values: np.ndarray, weights: np.ndarray) -> float:
@@ -177,7 +191,7 @@ def _require_categories(column: str, tally: _Tally, unit: float) -> None:
 
 
 def require_columns(argument: str, width: int, names: Any, expected: int, their_names: Any) -> None:
-    Columns(argument, None, False, names).require_names(their_names)
+    require_names(argument, names, their_names)
     if width != expected:
         raise ValueError(f"{argument} must have {expected} columns; got {width}.")
 
@@ -199,8 +213,9 @@ def encode(argument: str, schema: Schema, x: Any, counted: np.ndarray | None = N
         else:
             place = {level: index for index, level in enumerate(coding.levels)}
             places = np.array([place.get(level, -1) for level in column.levels], int)[column.codes]
-            own[places[places > 0] - 1, np.flatnonzero(places > 0)] = 1
             new = [column.levels[code] for code in np.unique(column.codes[(places < 0) & counted])]
+            places[places < 0] = place[coding.typical]
+            own[places[places > 0] - 1, np.flatnonzero(places > 0)] = 1
         if new:
             listed = ["a gap" if level is None else repr(level) for level in new[:MOST_NAMED]]
             unseen.append(f"{name!r} ({', '.join(listed)}{' and more' * (len(new) > MOST_NAMED)})")
@@ -230,25 +245,39 @@ def read_inputs(
     """`x` by `schema`, if it has the user's own columns. Numbers already encoded go to `read`."""
     if schema is None:
         return read(argument, x)
-    table, width, is_plain = as_table(argument, x), len(schema.codings), not schema.indicators
-    if table and table.is_series and width > 1:  # one row, whose index holds the names
-        if is_plain or not hasattr(x, "to_frame") or index_of(x) is None:
+    if not (table := as_table(argument, x)):
+        return _read_array(argument, to_floats(argument, x), schema, read, counted)
+    if table.is_series and len(schema.codings) > 1:  # one row, whose index holds the names
+        if not schema.indicators or index_of(x) is None:
             return read(argument, x)
-        return (row := read_inputs(argument, x.to_frame().T, schema, read))._replace(
-            values=row.values[0]
-        )
-    if not table:
-        is_numeric = all(isinstance(coding, Numbers) for coding in schema.codings)
-        shape = (x := to_floats(argument, x)).shape
-        is_raw = shape[-1:] == (width,) or (width == 1 and len(shape) < 2)
-        if is_plain or not (is_numeric and is_raw):
-            return read(argument, x)
-        if stays_on_device(x):
-            raise ValueError(
-                f"{argument} is traced or sharded, so it must be model.encode({argument})."
-            )
-        rows = shape if width == 1 and len(shape) < 2 else shape[:-1]
-        inputs = encode(argument, schema, x.reshape(-1, width), counted)
-        return Columns(argument, inputs.reshape(*rows, inputs.shape[-1]), False, None)
-    is_flat = table.is_series and is_plain
+        return Columns(argument, encode(argument, schema, x.to_frame().T)[0], False, None)
+    is_flat = table.is_series and not schema.indicators
     return Columns(argument, encode(argument, schema, x, counted), is_flat, table.names)
+
+
+def _read_array(
+    argument: str, x: Any, schema: Schema, read: Callable[[str, Any], Columns], counted: Any
+) -> Columns:
+    """An array is in the user's own columns only if those are numbers, some with gaps."""
+    width = len(schema.codings)
+    rows = x.shape if width == 1 and x.ndim < 2 else x.shape[:-1]
+    is_numeric = all(isinstance(coding, Numbers) for coding in schema.codings)
+    if not (schema.indicators and is_numeric and x.shape[len(rows) :] in ((), (width,))):
+        return read(argument, x)
+    if stays_on_device(x):
+        raise ValueError(
+            f"{argument} is traced or sharded, so it must be model.encode({argument})."
+        )
+    inputs = encode(argument, schema, x.reshape(-1, width), counted)
+    return Columns(argument, inputs.reshape(*rows, inputs.shape[-1]), False, None)
+
+
+def require_encoded(inputs: Columns, indicators: Sequence[int]) -> None:
+    """Raise unless `inputs` are finite, with no raw codes in the place of `indicators`."""
+    if not np.isfinite(inputs.values).all():
+        inputs.require_finite(for_gaps=TABLES_TAKE_GAPS)
+    if indicators and (abs(inputs.values[..., indicators] - 0.5) > 0.5).any():
+        raise ValueError(
+            f"{inputs.argument} must be a table, or what model.encode makes of one, where the "
+            "indicators of levels and gaps lie in [0, 1]."
+        )

@@ -119,9 +119,9 @@ def categories_of(column: Any, is_categorical: bool | None) -> tuple[list[Any], 
     may_be_text = is_declared or column.dtype in (nw.String, nw.Object)
     if is_categorical is False or not (is_categorical or may_be_text):
         return None
-    entries = column.to_list()
-    for row in np.flatnonzero(column.is_null().to_numpy()).tolist():
-        entries[row] = None
+    # Gaps go first, since with them pandas would give the other entries another type.
+    known = iter(column.drop_nulls().to_list())
+    entries = [None if is_gap else next(known) for is_gap in column.is_null().to_numpy().tolist()]
     kinds = set(map(type, entries))
     is_text = any(issubclass(kind, str) for kind in kinds)
     is_usable = all(kind.__hash__ for kind in kinds) and (is_categorical or is_declared or is_text)

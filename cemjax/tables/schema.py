@@ -17,11 +17,12 @@ class Numbers(NamedTuple):
 
 
 class Levels(NamedTuple):
-    """A column of categories: an indicator for each level but the first, which is the commonest.
+    """A column of categories: an indicator for each level but the first.
 
     Levels are text, and `None` is a gap. A lone level keeps an input, which is always zero.
     """
 
+    typical: str | None  # the commonest, which stands for any that training never saw
     levels: tuple[str | None, ...]
 
     def labels(self, name: str) -> list[str]:
