@@ -1,14 +1,17 @@
 """Between a model and the header and arrays of its file. See docs/file-format.md."""
 
 import dataclasses
+import itertools
 import json
-from operator import attrgetter
+import math
+from functools import reduce
 from typing import Any
 
 import jax
 import numpy as np
 
 from cemjax._backend.trees import cast
+from cemjax.ensemble.guide import Guide, count_said
 from cemjax.ensemble.model import Ensemble, Member, Shrinkage
 from cemjax.ensemble.warp import Warp
 from cemjax.model.architecture import Architecture
@@ -21,6 +24,11 @@ from cemjax.model.support import Link, Side, Support
 from cemjax.model.whitening import Scaling, Whitening, reach_of, split_shift
 from cemjax.tables.columns import Flat, InputColumns, Names
 from cemjax.tables.schema import Levels, Numbers, Schema
+from cemjax.trend.kernel import Kernel
+from cemjax.trend.model import Trend
+from cemjax.trend.neighbours import Neighbours
+from cemjax.trend.smooth import Smooth
+from cemjax.trend.tree import Tree
 
 FORMAT, VERSION = "cemjax", 2
 
@@ -39,21 +47,55 @@ _COMPONENTS = {
     "gates.coefficients": "mf",
 }
 _LINK = {f"link.{side}.{part}": "y" for side in ("lower", "upper") for part in Side._fields}
+_KERNEL = {"scales": "2x", "turn": "uu", "polynomial": "3", "line": ""}
+_SMOOTH = {"centres": "xC", "heights": "yC", "line": "yl"}
+_NEIGHBOURS = {
+    "axes": "Ax",
+    "tree.axes": "B",
+    "tree.thresholds": "B",
+    "near": "FP",
+    "places": "FxL",
+    "y": "FLy",
+    "noise": "FL",
+}
+
+
+def _under(prefix: str, leading: str, arrays: dict[str, str]) -> dict[str, str]:
+    return {f"{prefix}.{name}": leading + axes for name, axes in arrays.items()}
+
+
+_GUIDE = {
+    **_under("guide.trend.smooth", "S", _under("kernel", "", _KERNEL) | _SMOOTH),
+    **_under("guide.trend.neighbours", "N", _under("kernel", "", _KERNEL) | _NEIGHBOURS),
+    **_under("guide", "", {"shift": "X", "scale": "X", "blend": "2y", "low": "3", "high": "3"}),
+    **_under("guide", "", {"edge": "", "noise": "", "remote": "yy"}),
+}
+_PULL = {"pull.agreement": "", "pull.contraction": ""}
 _ENSEMBLE = {
-    **{f"members.components.{name}": "k" + axes for name, axes in _COMPONENTS.items()},
-    "members.projection": "kxe",
-    "members.closed": "kmx",
+    **_under("members.components", "k", _COMPONENTS),
+    "members.view": "k",
+    "members.closed": "kmd",
+    "projections": "vDe",
+    "kept": "c",
     "log_weights": "w",
-    "pull.agreement": "",
-    "pull.contraction": "",
     "background": "yy",
     "warp.knots": "xn",
     "warp.slopes": "xs",
 }
 _ARRAYS = {
     "Model": _COMPONENTS | {"closed": "mz", "aliases": "fa"} | _WHITENING | _LINK,
-    "Ensemble": _ENSEMBLE | _WHITENING | _LINK,
+    "Ensemble": _ENSEMBLE | _GUIDE | _PULL | _WHITENING | _LINK,
 }
+_OPTIONAL = {"link": _LINK, "guide": _GUIDE, "pull": _PULL}
+"""Arrays that are present if the header's entry of this name is true."""
+
+_INDICES = {
+    "members.view": "v",
+    "kept": "km",
+    "guide.trend.neighbours.tree.axes": "A",
+    "guide.trend.neighbours.near": "F",
+}
+"""The arrays of integers, with the axes along which they count."""
 
 _ATTRIBUTES = {
     "rotation": "decorrelation",
@@ -80,6 +122,8 @@ def describe(model: Model | Ensemble) -> tuple[str, Arrays]:
         "names": model.names._asdict(),
         "schema": model.schema and [coding._asdict() for coding in model.schema.codings],
         "link": model.link and _describe_link(model.link, model.n_outputs),
+        "guide": getattr(model, "guide", None) is not None,
+        "pull": getattr(model, "shrinkage", None) is not None,
     }
     text, arrays = json.dumps(header), _arrays_of(model)
     _checked(json.loads(text), arrays)
@@ -114,11 +158,13 @@ def _schema_of(header: dict[str, Any]) -> Schema | None:
 
 
 def _arrays_of(model: Model | Ensemble) -> dict[str, Any]:
-    arrays = {
-        name: attrgetter(".".join(_ATTRIBUTES.get(word, word) for word in name.split(".")))(model)
-        for name in _ARRAYS[type(model).__name__]
-        if model.link or name not in _LINK
-    }
+    def find(name: str) -> Any:
+        words = (_ATTRIBUTES.get(word, word) for word in name.split("."))
+        return reduce(
+            lambda owner, word: None if owner is None else getattr(owner, word), words, model
+        )
+
+    arrays = {name: find(name) for name in _ARRAYS[type(model).__name__]}
     return {name: np.asarray(array) for name, array in arrays.items() if array is not None}
 
 
@@ -131,10 +177,16 @@ def _migrated(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], A
         )
         gate = {1: "constant", 1 + n_inputs: "linear"}.get(n_terms, "full")
         header = header | {"gate": gate, "covariance": "full", "inputs": {}}
-        header |= {"tails": "gaussian", "schema": None, "link": None}
+        header |= {"tails": "gaussian", "schema": None, "link": None, "guide": False}
+        header["pull"] = header["kind"] == "Ensemble"
         owner, experts = ("", "experts.")
         if header["kind"] == "Ensemble":
             owner, experts = "members.", "members.components.experts."
+            *batch, n_members, size, n_outputs = arrays[experts + "sharpness"].shape
+            padding = [(0, 0)] * (len(batch) + 1) + [(n_outputs, 0), (0, 0)]
+            arrays["projections"] = np.pad(arrays.pop("members.projection"), padding)
+            for name, count in (("members.view", n_members), ("kept", n_members * size)):
+                arrays[name] = np.tile(np.arange(count, dtype=np.int32), (*batch, 1))
         arrays[owner + "closed"] = np.zeros_like(arrays[experts + "coefficients"][..., 0, 1:])
         if header["kind"] == "Model":
             terms = arrays["gates.coefficients"][..., 0, :]
@@ -156,16 +208,20 @@ def _checked(header: dict[str, Any], arrays: Arrays) -> tuple[Architecture, Arra
         columns,
         header["tails"] == "heavy",
     )
+    absent = {name for key, names in _OPTIONAL.items() if not header[key] for name in names}
     axes = {
         name: letters
         for name, letters in _ARRAYS[header["kind"]].items()
-        if (header["link"] or name not in _LINK) and (kinds[-1] or not name.endswith(".tails"))
+        if name not in absent and (kinds[-1] or not name.endswith(".tails"))
     }
     if Architecture(0, 0, 0, *kinds).shares_inputs:
         del axes["whitening.gate_map"]
     arrays = {name: arrays[name] for name in axes}
-    if any(array.dtype not in (np.float32, np.float64) for array in arrays.values()):
-        raise ValueError("its arrays are not floats")
+    if any(
+        array.dtype not in ((np.int32,) if name in _INDICES else (np.float32, np.float64))
+        for name, array in arrays.items()
+    ):
+        raise ValueError("its arrays are not floats, or its indices not integers")
     batch_shape = arrays["whitening.rotation"].shape[:-2]
     if any(array.shape[: len(batch_shape)] != batch_shape for array in arrays.values()):
         raise ValueError("its arrays disagree about the size of the batch")
@@ -179,20 +235,34 @@ def _checked(header: dict[str, Any], arrays: Arrays) -> tuple[Architecture, Arra
     # Listing the gates' terms takes the square of their inputs, which this map must first match.
     if sizes.get("g", sizes["z"]) != len(for_gates):
         raise ValueError("its arrays disagree about the number of the gates' inputs")
+    n_said = count_said(sizes["y"]) * bool(header["guide"])
+    own = architecture._replace(n_inputs=n_said + sizes["x"])  # of the members, if there are any
     expected = {
         "z": len(for_experts),
-        "t": len(for_experts) + 1,
-        "f": architecture.n_gate_terms,
+        "d": own.n_inputs,
+        "D": own.n_inputs + sizes["y"],
+        "t": len(for_experts) + n_said + 1,
+        "f": own.n_gate_terms,
+        "2": 2,
+        "3": 3,
+        "X": 2 * sizes["x"],
+        "l": sizes["x"] + 1,
+        "u": sizes.get("u") and sizes["x"],
+        "F": 1 << sizes.get("B", 0).bit_length(),
         "o": 1 if header["covariance"] == "tied" else sizes["m"],
         "a": 3,
         "r": len(LADDER),
-        "e": 2 * sizes["x"] + 1,
+        "e": 2 * sizes["x"] + 1 + (n_said and n_said + sizes["y"]),
         "w": sizes.get("k", 0) + 1,
         "n": sizes.get("s", 0) + 1,
     }
     if any(sizes.get(axis, size) != size for axis, size in expected.items()):
         raise ValueError("its arrays disagree about the number of inputs or components")
-    return architecture, arrays
+    for name in _INDICES.keys() & arrays.keys():
+        count = math.prod(sizes[axis] for axis in _INDICES[name])
+        if ((arrays[name] < 0) | (arrays[name] >= count)).any():
+            raise ValueError(f"{name} is out of range")
+    return own, arrays
 
 
 def _check_columns(header: dict[str, Any], sizes: dict[str, int]) -> None:
@@ -227,7 +297,7 @@ def _require_usable(arrays: Arrays) -> None:
     for name, array in arrays.items():
         if not np.isfinite(array).all() and not name.endswith(".gate_limit"):
             raise ValueError(f"{name} is not finite in {array.dtype}")
-        if name.endswith((".scale", ".gate_limit")) and not (array > 0).all():
+        if name.endswith(("x.scale", "y.scale", ".gate_limit")) and not (array > 0).all():
             raise ValueError(f"{name} is not positive in {array.dtype}")
 
 
@@ -258,14 +328,19 @@ def assemble(header: dict[str, Any], arrays: Arrays) -> Model | Ensemble:
         )
     else:
         members = Member(
-            components("members.components."),
-            arrays["members.projection"],
-            arrays["members.closed"],
+            components("members.components."), arrays["members.view"], arrays["members.closed"]
         )
-        shrinkage, warp = Shrinkage(*under("pull.")), Warp(*under("warp."))
-        weights, background = arrays["log_weights"], arrays["background"]
         model = Ensemble(
-            members, weights, shrinkage, background, whitening, warp, architecture.columns
+            members,
+            arrays["projections"],
+            arrays["log_weights"],
+            arrays["background"],
+            whitening,
+            Warp(*under("warp.")),
+            arrays["kept"],
+            _guide(under("guide.")) if header["guide"] else None,
+            Shrinkage(*under("pull.")) if header["pull"] else None,
+            architecture.columns,
         )
     if stated := header["link"]:
         support = Support(stated["low"], stated["high"], stated["step"])
@@ -280,6 +355,18 @@ def assemble(header: dict[str, Any], arrays: Arrays) -> Model | Ensemble:
     return dataclasses.replace(
         model, flat=Flat(**header["flat"]), names=names, schema=_schema_of(header)
     )
+
+
+def _guide(arrays: list[np.ndarray]) -> Guide:
+    """From its arrays in the order of `_GUIDE`."""
+    each = iter(arrays)
+
+    def take(count: int) -> list[Any]:
+        return list(itertools.islice(each, count))
+
+    smooth = Smooth(Kernel(*take(4)), *take(3))
+    neighbours = Neighbours(Kernel(*take(4)), next(each), Tree(*take(2)), *take(4))
+    return Guide(Trend(smooth, neighbours), *each)
 
 
 def _placed(model: Any) -> Any:

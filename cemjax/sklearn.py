@@ -42,7 +42,7 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     Args:
         n_components: a count for one `cemjax.fit`, or "auto" for `cemjax.fit_ensemble`.
-        effort: for "auto" only; trades time for quality.
+        effort, trend: for "auto" only; see `cemjax.fit_ensemble`.
         support: a `Support`, or `None`. "auto" is as in `fit_ensemble`, and for a count is `None`.
         gate, covariance, tails, gate_inputs, expert_inputs, method, prior, n_init, max_iter, tol:
             for a count only; see `cemjax.fit`.
@@ -59,6 +59,7 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         random_state: Any = None,
         *,
         effort: float = 1.0,
+        trend: bool = True,
         gate: GateKind = "full",
         covariance: CovarianceKind | None = None,
         tails: TailKind = "gaussian",
@@ -74,6 +75,7 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.n_components = n_components
         self.random_state = random_state
         self.effort = effort
+        self.trend = trend
         self.gate = gate
         self.covariance = covariance
         self.tails = tails
@@ -104,7 +106,13 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         options: Any = {k: v for k, v in vars(self).items() if k in Options.__annotations__}
         if self.n_components == "auto":
             self.result_ = fit_ensemble(
-                seed, X, y, weights=sample_weight, support=options["support"], effort=self.effort
+                seed,
+                X,
+                y,
+                weights=sample_weight,
+                support=options["support"],
+                trend=self.trend,
+                effort=self.effort,
             )
             self.n_iter_ = N_PASSES
         else:

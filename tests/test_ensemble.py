@@ -38,15 +38,32 @@ def test_it_beats_every_one_size_and_is_calibrated(result):
     assert 0.87 < np.mean((low < Y_TEST) & (high > Y_TEST)) < 0.94
 
 
-def test_breeding_finds_the_direction_that_matters(monkeypatch, rng):
+def test_a_trend_finds_the_direction_that_matters(rng):
     x = rng.normal(size=(2500, 6))
     y = np.sin(x.sum(1)) + 0.1 * rng.normal(size=2500)
-    scores = []
-    for n_rounds in (1, search.N_ROUNDS):
-        monkeypatch.setattr(search, "N_ROUNDS", n_rounds)
-        model = cemjax.fit_ensemble(0, x[:500], y[:500], effort=0.5).model
-        scores.append(score(model, x[500:], y[500:]))
-    assert scores[1] > scores[0] + 0.1
+    models = [cemjax.fit_ensemble(0, x[:500], y[:500], trend=t).model for t in (True, False)]
+    guided, plain = (score(model, x[500:], y[500:]) for model in models)
+    assert guided > stats.norm(0, 0.1).logpdf(y - np.sin(x.sum(1))).mean() - 0.2 > plain
+    assert models[1].guide is None
+
+
+def test_a_trend_learns_nothing_from_noise(rng):
+    x, y = rng.normal(size=(2500, 6)), rng.normal(size=2500)
+    model = cemjax.fit_ensemble(0, x[:500], y[:500]).model
+    assert score(model, x[500:], y[500:]) > stats.norm.logpdf(y[500:]).mean() - 0.02
+
+
+def test_it_widens_away_from_the_data(result):
+    near, far = cemjax.predict(result.model, [[0.0, 0.0], [8.0, 8.0]]).std()
+    assert far > 0.8 * Y.std() > near
+
+
+def test_it_is_saved_whole_and_answers_alike_under_jit_and_vmap(result, tmp_path):
+    cemjax.save(tmp_path / "model", result.model)
+    loaded = cemjax.load(tmp_path / "model")
+    jax.tree.map(np.testing.assert_array_equal, loaded, result.model)
+    each = jax.jit(jax.vmap(cemjax.log_prob, (None, 0, 0)))(loaded, X_TEST[:50], Y_TEST[:50])
+    np.testing.assert_allclose(each, cemjax.log_prob(loaded, X_TEST, Y_TEST)[:50], atol=0.01)
 
 
 def test_calibration_finds_how_much_too_narrow_the_members_are(rng):
@@ -54,11 +71,13 @@ def test_calibration_finds_how_much_too_narrow_the_members_are(rng):
     experts = Experts(np.zeros((2, 1, 1, 2)), np.full((2, 1, 1), np.log(2)), np.zeros((2, 1, 1, 1)))
     members = Member(
         Components(experts, ConstantGates(np.zeros((2, 1, 1)), 1)),
-        np.zeros((2, 1, 3)),
+        np.zeros(2, int),
         np.zeros((2, 1, 1)),
     )
     rows = Rows(np.ones((3, 4000)), 0.7 * rng.normal(size=(1, 4000)), np.ones((1, 4000)))
-    held = cast(calibration.HeldOut(members, np.log([0.5, 0.5]), rows), np.float32)
+    held = cast(
+        calibration.HeldOut(members, np.log([0.5, 0.5]), np.zeros((1, 2, 3)), rows), np.float32
+    )
     found = calibration.calibrate([held], 4000, np.full(1, 10.0))
     assert found.width == pytest.approx(1.4, rel=0.05)
     assert found.log_likelihood == pytest.approx(stats.norm(0, 0.7).logpdf(rows.y).mean(), abs=0.01)
@@ -76,6 +95,10 @@ def test_every_query_describes_the_same_density(result):
     np.testing.assert_allclose(p.quantile(0.3), grid[(cdf > 0.3).argmax(0)], atol=2e-3)
     crps = np.trapezoid((cdf - (grid[:, None] >= Y_TEST[:3])) ** 2, grid, axis=0)
     np.testing.assert_allclose(p.crps(Y_TEST[:3]), crps, atol=2e-3)
+    low, high = map(np.asarray, p.highest_density_region(0.8))
+    is_in = ((grid[:, None, None] > low) & (grid[:, None, None] < high)).any(-1)
+    np.testing.assert_allclose(np.trapezoid(density * is_in, grid, axis=0), 0.8, atol=5e-3)
+    assert (np.where(is_in, density, np.inf).min(0) > 0.99 * (density * ~is_in).max(0)).all()
     np.testing.assert_allclose(p.sample(0, 20_000).std(0), p.std(), rtol=0.05)
 
 
@@ -140,5 +163,7 @@ def test_stacking_approaches_the_best_weights():
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="effort must be"):
         cemjax.fit_ensemble(0, X, Y, effort=0)
+    with pytest.raises(ValueError, match="trend must be"):
+        cemjax.fit_ensemble(0, X, Y, trend="auto")
     with pytest.raises(ValueError, match="groups must have two or more"):
         cemjax.fit_ensemble(0, X, Y, groups=np.zeros(500))

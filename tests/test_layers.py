@@ -17,6 +17,7 @@ LAYERS = [
     "methods",
     "fitting",
     "prediction",
+    "trend",
     "ensemble",
 ]
 

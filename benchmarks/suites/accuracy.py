@@ -10,13 +10,13 @@ from benchmarks.records import Row, judged
 from benchmarks.settings import Settings
 
 NLL = {  # the target, the best published figure, and whose that is
-    "yacht": (0.15, 0.16, "Wasserstein boosting"),
-    "energy": (0.35, 0.53, "Wasserstein boosting"),
-    "concrete": (2.70, 2.83, "Wasserstein boosting"),
-    "power": (2.55, 2.60, "Wasserstein boosting"),
-    "kin8nm": (-1.21, -1.20, "deep ensembles"),
-    "naval": (-6.50, -5.63, "deep ensembles"),
-    "protein": (2.05, 2.70, "Wasserstein boosting"),
+    "yacht": (-0.85, 0.16, "Wasserstein boosting"),
+    "energy": (0.00, 0.53, "Wasserstein boosting"),
+    "concrete": (2.35, 2.83, "Wasserstein boosting"),
+    "power": (2.20, 2.60, "Wasserstein boosting"),
+    "kin8nm": (-1.33, -1.20, "deep ensembles"),
+    "naval": (-8.65, -5.63, "deep ensembles"),
+    "protein": (1.35, 2.70, "Wasserstein boosting"),
 }
 
 

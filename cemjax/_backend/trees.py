@@ -1,6 +1,6 @@
 """Small operations on pytrees of arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -51,6 +51,11 @@ def take(tree: T, index: Any) -> T:
 def concatenate(trees: Sequence[T]) -> T:
     """Join the leading axis of every leaf, on the host."""
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
+
+
+def stack(trees: Iterable[T]) -> T:
+    """Stack every leaf along a new leading axis, on the host."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
 def add(first: T, second: T) -> T:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from cemjax._backend.keys import Key, read_key
 from cemjax._backend.progress import Tick, progress_bar
+from cemjax._backend.threads import one_blas_thread
 from cemjax._backend.trees import cast, stays_on_device, take
 from cemjax.data.checks import Data, distinct_rows, read_on_host
 from cemjax.data.folds import number_groups
@@ -21,15 +22,20 @@ from cemjax.ensemble.fitter import resized
 from cemjax.ensemble.links import LEAST_GAIN, candidate_links
 from cemjax.ensemble.model import Ensemble
 from cemjax.ensemble.preparation import Setup, prepare
-from cemjax.ensemble.search import calibrate_on_folds, pilot_score, search
+from cemjax.ensemble.search import Trials
+from cemjax.fitting.loop import EMPTY
 from cemjax.fitting.reports import report_outliers
 from cemjax.model.architecture import Architecture
 from cemjax.model.gates import LinearGates
 from cemjax.model.support import Support
 from cemjax.tables.arrays import to_floats
+from cemjax.tables.columns import InputColumns
 from cemjax.tables.encoding import learn_schema
 from cemjax.tables.frames import as_table
 from cemjax.tables.schema import Schema
+
+N_MEMBERS, MANY_ROWS = 16, 20_000
+"""From so many rows members differ less, and half as many serve."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +70,7 @@ def fit_ensemble(
     weights: Any = None,
     groups: Any = None,
     support: Support | Literal["auto"] | None = "auto",
+    trend: bool = True,
     effort: float = 1.0,
     progress: bool | None = None,
 ) -> EnsembleResult:
@@ -78,12 +85,16 @@ def fit_ensemble(
             so the ensemble is calibrated for new groups. By default, rows with equal inputs are.
         support: a `Support`, or `None` for the whole line. "auto" finds bounds and heaps on them,
             but no grid. Unless it is `None`, a map that evens out skew is chosen too.
-        effort: scales the number of members tried and kept, and so the time taken.
+        trend: whether members may read a Gaussian-process trend, for which the model stores the
+            training rows. Without it the model holds none, and is less accurate.
+        effort: scales the number of members.
         progress: whether to show a bar; by default, on long fits in a terminal or notebook.
     """
     data = read_on_host(x, y, weights, _schema(x, weights))
     if not isinstance(effort, numbers.Real) or not 0 < effort <= 64:
         raise ValueError(f"effort must be a number in (0, 64]; got {effort!r}.")
+    if not isinstance(trend, bool | np.bool_):
+        raise ValueError(f"trend must be True or False; got {trend!r}.")
     Architecture(4, data.n_inputs, data.n_outputs, LinearGates).check_limits()
     distinct, group_of = distinct_rows(data), None
     if groups is not None:
@@ -91,48 +102,61 @@ def fit_ensemble(
         group_of = np.unique(group_of, return_inverse=True)[1]
         if not group_of.any():
             raise ValueError("groups must have two or more labels, so that one can be held out.")
-    with progress_bar(progress, "members") as tick, np.errstate(all="ignore"):
-        data, setup = _best_setup(distinct, support, group_of, read_key(key), tick)
-        fitter, preprocessing, warp, log_jacobian = setup
-        report_outliers([data], choose_origin(data), preprocessing.outliers)
-        n_bred = math.ceil(6 * effort)
-        n_kept = math.ceil(effort * (32 if fitter.shared.n_rows < 4000 else 24))
-        tried, shares, information = search(fitter, n_bred)
-        parents = recipes.draw(shares, n_kept)
-        corrections = calibrate_on_folds(fitter, tried, parents)
-        chosen = take(tried.recipes, parents)
-        final = fitter.fit(chosen, np.array([-1]), information.mean(0, keepdims=True))
+    with progress_bar(progress, "members") as tick, one_blas_thread(), np.errstate(all="ignore"):
+        data, setup, pilots = _best_link(distinct, support, group_of, trend, read_key(key), tick)
+        report_outliers([data], choose_origin(data), setup.preprocessing.outliers)
+        fitter, guide = setup.guided()
+        trials = Trials.of(fitter, recipes.others(fitter.largest, guide is not None)).after(pilots)
+        shares = trials.shares(data.n_inputs)
+        n_members = N_MEMBERS // (1 if data.n_rows < MANY_ROWS else 2)
+        drawn = recipes.draw(shares, math.ceil(effort * n_members))
+        copies = np.bincount(drawn, minlength=len(shares))
+        shares = np.where(copies > 0, shares, 0) / shares[copies > 0].sum()
+        corrections = trials.calibrate(shares)
+        chosen = [trials.recipes[index] for index in drawn]
+        fits = take(fitter.fit(chosen), np.s_[:, 0])
 
     # A power of two, so that similar ensembles share compiled queries.
-    size = min(fitter.largest, 1 << int(chosen.size.max() - 1).bit_length())
-    members = resized(take(final.fits.member, np.s_[:, 0]), size)
+    sizes = np.array([recipe.size for recipe in chosen])
+    fits = resized(fits, min(fitter.largest, 1 << int(sizes.max() - 1).bit_length()))
     total = float(np.asarray(fitter.shared.rows.weights).sum())
-    weights = np.append(np.full(n_kept, total / n_kept), 1) / (total + 1)
+    weights = np.append(total * shares[drawn] / copies[drawn], 1) / (total + 1)
     leaves = (
-        calibration.widened(members, corrections.width, corrections.max_log_diagonal),
+        calibration.widened(fits.member, corrections.width, corrections.max_log_diagonal),
+        fitter.shared.projections,
         np.log(weights),
-        corrections.shrinkage,
         np.diag(1 / corrections.background),
-        preprocessing.whitening.completed(),
-        warp,
+        setup.preprocessing.whitening.completed(),
+        setup.warp,
+        _carrying_weight(fits.counts),
+        guide,
     )
     model = Ensemble(*jax.device_put(cast(leaves, data.dtype)))
-    model = dataclasses.replace(model, columns=fitter.architecture.columns).labelled(data)
-    held_out = float(corrections.log_likelihood + log_jacobian)
-    return EnsembleResult(model, held_out, chosen.size, weights[:-1])
+    columns = InputColumns(indicators=data.schema.indicators if data.schema else ())
+    model = dataclasses.replace(model, columns=columns).labelled(data)
+    held_out = float(corrections.log_likelihood + setup.log_jacobian)
+    return EnsembleResult(model, held_out, sizes, weights[:-1])
 
 
-def _best_setup(
-    data: Data, support: Any, group_of: np.ndarray | None, key: Key, tick: Tick
-) -> tuple[Data, Setup]:
+def _best_link(
+    data: Data, support: Any, group_of: np.ndarray | None, trend: bool, key: Key, tick: Tick
+) -> tuple[Data, Setup, Trials]:
     """The rows in the latent y under which a few members score best when held out."""
-    latent = [with_link([data], link)[0] for link in candidate_links(data, support)]
-    setups = [prepare(each, group_of, key.generator(), tick) for each in latent]
-    if len(setups) == 1:
-        return latent[0], setups[0]
-    plain, rival = (pilot_score(setup.fitter) + setup.log_jacobian for setup in setups)
-    choice = int(rival > plain + LEAST_GAIN)
-    return latent[choice], setups[choice]
+    tried: list[tuple[Data, Setup, Trials]] = []
+    scores = []
+    for link in candidate_links(data, support):
+        [latent] = with_link([data], link)
+        setup = prepare(latent, group_of, trend, key.generator(), tick)
+        pilots = Trials.of(setup.fitter, recipes.pilots(setup.fitter.largest))
+        scores.append(pilots.score() + setup.log_jacobian - LEAST_GAIN * len(tried))
+        tried.append((latent, setup, pilots))
+    return tried[np.argmax(scores)]
+
+
+def _carrying_weight(counts: np.ndarray) -> np.ndarray:
+    """The numbers of the (K, M) components that explain rows, and a few more to round off."""
+    count = -(-np.count_nonzero(counts >= EMPTY) // 32) * 32
+    return np.sort(np.argsort(-counts.ravel(), stable=True)[:count]).astype(np.int32)
 
 
 def _schema(x: Any, weights: Any) -> Schema | None:

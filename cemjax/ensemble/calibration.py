@@ -1,8 +1,7 @@
-"""Three corrections to a plain average of densities, chosen on held-out rows.
+"""One correction to a plain average of densities, chosen on held-out rows.
 
-Members that disagree only by chance have an average with a better mean than any of them, but too
-wide a spread: `agreement` and `contraction` draw their components towards that mean. Each
-member's noise was measured on its own training rows: `width` scales it.
+Each member's noise was measured on its own training rows, and an average is wider than its
+members. A common `width` multiplies all their deviations.
 """
 
 from typing import NamedTuple
@@ -13,19 +12,17 @@ import numpy as np
 from jax import lax
 
 from cemjax._backend import xp
-from cemjax._backend.linalg import invert_lower
+from cemjax._backend.linalg import invert_lower, matmul
 from cemjax._backend.programs import program
 from cemjax._backend.threads import in_parallel
-from cemjax._backend.trees import cast, take
 from cemjax._backend.xp import Array
 from cemjax.data.rows import Rows
-from cemjax.ensemble.model import Member, Shrinkage, pool
+from cemjax.ensemble.model import Member, pool
 from cemjax.prediction.blocks import Block
 
-SHRINKAGES = Shrinkage(np.repeat([0, 0.5, 1], 2), np.tile([0, 0.15], 3))
 WIDTHS = 2 ** (np.array([-18, -15, -12, -9, -6, -4, -2, -1, 0, 1, 2]) / 4)
 
-COVERAGE = 0.88
+COVERAGE = 0.89
 """What 90% intervals should cover here. Members that are refitted on all rows cover a bit more."""
 
 
@@ -34,12 +31,12 @@ class HeldOut(NamedTuple):
 
     members: Member
     log_weights: Array
+    projections: Array
     rows: Rows
     gate_limit: Array = None
 
 
 class Calibration(NamedTuple):
-    shrinkage: Shrinkage
     width: float
     max_log_diagonal: np.ndarray  # (Dy,)
     background: np.ndarray  # (Dy,) deviations of the broad Gaussian
@@ -53,33 +50,21 @@ def widened(members: Member, width: Array | float, max_log_diagonal: Array | np.
     return members._replace(components=members.components._replace(experts=experts))
 
 
-@program(maps=60)
-def _errors(held: HeldOut) -> Array:
-    """(Dy, B), of the average's mean."""
-    members, log_weights, rows, gate_limit = held
-    return rows.errors(pool(members, log_weights, Shrinkage(0.0, 0.0), rows.x, gate_limit)[2])
-
-
 @program(maps=200)
-def _scores(held: HeldOut, max_log_diagonal: Array, broad: Array) -> Array:
-    """(shrinkages, widths, 2) sums of log densities, given the `broad` part's, and of coverage."""
-    members, log_weights, rows, gate_limit = held
+def _scores(held: HeldOut, max_log_diagonal: Array) -> tuple[Array, ...]:
+    """The (Dy, B) errors of the mean; and for each width, (B,) log densities and coverage."""
+    members, log_weights, projections, rows, gate_limit = held
+    viewed = matmul(projections, rows.x[None])[members.view]
+    log_gates, means, mean = pool(members, log_weights, viewed, gate_limit)
 
-    def under(shrinkage: Shrinkage) -> Array:
-        log_gates, means, _ = pool(members, log_weights, shrinkage, rows.x, gate_limit)
+    def at(width: Array) -> tuple[Array, Array]:
+        experts = widened(members, width, max_log_diagonal).components.experts
+        factor = lax.collapse(experts.factor, 0, 2)
+        block = Block(log_gates, means, factor, invert_lower(factor))
+        log_density = jax.nn.logsumexp(block.log_joint(rows.y, rows.observed), 0)
+        return log_density, _covered(block, rows).mean(0)
 
-        def at(width: Array) -> Array:
-            experts = widened(members, width, max_log_diagonal).components.experts
-            factor = lax.collapse(experts.factor, 0, 2)
-            block = Block(log_gates, means, factor, invert_lower(factor))
-            log_density = jnp.logaddexp(
-                jax.nn.logsumexp(block.log_joint(rows.y, rows.observed), 0), broad
-            )
-            return rows.sum(jnp.stack([log_density, _covered(block, rows).mean(0)]))
-
-        return lax.map(at, WIDTHS.astype(means.dtype))
-
-    return lax.map(under, cast(SHRINKAGES, broad.dtype))
+    return rows.errors(mean), *lax.map(at, WIDTHS.astype(means.dtype))
 
 
 def _covered(block: Block, rows: Rows) -> Array:
@@ -92,33 +77,34 @@ def _covered(block: Block, rows: Rows) -> Array:
 
 
 def calibrate(blocks: list[HeldOut], n_rows: float, max_log_diagonal: np.ndarray) -> Calibration:
-    """The corrections under which held-out rows score well and fall in their intervals."""
-    counts = np.stack([block.rows.counts for block in blocks])
-    errors, total = np.stack(in_parallel(_errors, blocks)).astype(np.float64), counts.sum()
-    typical = np.sqrt((np.square(errors) * counts[:, None]).sum((0, 2)) / total)
+    """The width under which held-out rows score well and fall in their intervals."""
+    rows = _joined([block.rows for block in blocks])
+    counts, total = rows.counts, rows.counts.sum()
+
+    def scores(floor: np.ndarray) -> tuple[np.ndarray, ...]:
+        ceiling = -np.log(floor).astype(rows.y.dtype)
+        return _joined(in_parallel(lambda block: _scores(block, ceiling), blocks))
+
     floor = np.exp(-max_log_diagonal)
+    errors, log_density, covered = scores(floor)
+    typical = np.sqrt(np.square(errors, dtype=np.float64) @ counts / total)
     # Errors below those of rounding show that the values on y's grid are exact, and not rounded.
-    floor = np.where(typical < floor / 2, floor * WIDTHS.min(), floor)
-    max_log_diagonal = -np.log(floor).astype(counts.dtype)
+    if (is_exact := typical < floor / 2).any():
+        _, log_density, covered = scores(floor := np.where(is_exact, floor * WIDTHS.min(), floor))
 
     background = 5 * np.maximum(typical, floor)[:, None]
     broad = -(np.square(errors / background) / 2 + np.log(background * np.sqrt(2 * np.pi)))
-    if seen := [block.rows.observed for block in blocks if block.rows.observed]:
-        # An interval gets what lies within a deviation of its nearest point.
-        widths = np.stack([each.below + each.above for each in seen])
+    if rows.observed:  # an interval gets what lies within a deviation of its nearest point
+        widths = rows.observed.below + rows.observed.above
         broad += np.log(np.where(widths > 0, np.minimum(widths, background), 1))
-    broad = (broad.sum(1) - np.log(n_rows)).astype(counts.dtype)
-    sums = in_parallel(lambda pair: _scores(pair[0], max_log_diagonal, pair[1]), zip(blocks, broad))
-    log_likelihood, coverage = np.moveaxis(np.sum(sums, 0) / total, -1, 0)
+    log_likelihood = np.logaddexp(log_density, broad.sum(0) - np.log(n_rows)) @ counts / total
 
     # A correction must gain a nat or so in all, and coverage may be a little off.
-    size = (2 * SHRINKAGES.agreement + 5 * SHRINKAGES.contraction)[:, None] + 3 * abs(
-        np.log2(WIDTHS)
-    )
-    miss = np.maximum(abs(coverage - COVERAGE) - 0.1 / np.sqrt(total), 0)
-    merit = log_likelihood - size / total - 50 * np.square(miss)
-    best = np.unravel_index(np.argmax(merit), merit.shape)
+    miss = np.maximum(abs(covered @ counts / total - COVERAGE) - 0.1 / np.sqrt(total), 0)
+    best = np.argmax(log_likelihood - 3 * abs(np.log2(WIDTHS)) / total - 50 * np.square(miss))
     score = log_likelihood[best] - np.log1p(1 / n_rows)
-    return Calibration(
-        take(SHRINKAGES, best[0]), WIDTHS[best[1]], max_log_diagonal, background[:, 0], score
-    )
+    return Calibration(WIDTHS[best], -np.log(floor), background[:, 0], score)
+
+
+def _joined(blocks: list[Array]) -> Array:
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves, -1), *blocks)

@@ -1,7 +1,9 @@
 """Turning recipes into fitted members, with as few compiled programs as will serve."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+import itertools
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -9,29 +11,23 @@ import numpy as np
 from cemjax._backend import hardware
 from cemjax._backend.keys import Key
 from cemjax._backend.progress import Tick
-from cemjax._backend.trees import cast, take
+from cemjax._backend.trees import cast, stack, take
 from cemjax.ensemble.members import MemberFit, MemberSpec, SharedRows, fit_members
-from cemjax.ensemble.model import Member
-from cemjax.ensemble.recipes import Recipe
+from cemjax.ensemble.recipes import CHOSEN, USUAL_SIZE, Recipe
+from cemjax.ensemble.views import Reads, View, through
 from cemjax.fitting.batching import Group, choose_width, run_groups
 from cemjax.fitting.options import StaticOptions
 from cemjax.methods.accelerated import Accelerated
 from cemjax.model.architecture import Architecture
 from cemjax.model.components import ResolvedPrior
 from cemjax.model.gates import ABSENT
-from cemjax.preparation.priors import Prior
+from cemjax.preparation.starts import Starter
 
 N_FOLDS = 5
 N_PASSES = 80
-WORTH_A_PROGRAM = {1: 0, 2: 1e7, 8: 5e7}
-"""The operations in a pass from which members this many times smaller repay their own program."""
 
-
-class Round(NamedTuple):
-    """R recipes, each fitted with each of F folds left out. Fits have axes (R, F)."""
-
-    recipes: Recipe
-    fits: MemberFit
+ROWS_PER_COMPONENT = 1024
+"""More rows than this for each component would not change which recipes are best."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,16 +35,16 @@ class MemberFitter:
     """Turns recipes into fitted members, for one data set.
 
     Attributes:
-        bases: (2, Dx, 1 + 2 Dx), the maps to whitened plain and to whitened warped inputs.
+        views: in the order of `Reads`.
         architecture: that of the largest member.
-        prior: the default for one component, whose floor and noise scale all members share.
+        n_rows: how many of the shared rows are not padding.
         n_scored: how many leading rows hold all the folds.
     """
 
     shared: SharedRows
-    bases: np.ndarray
+    views: Sequence[View]
     architecture: Architecture
-    prior: ResolvedPrior
+    n_rows: int
     n_scored: int
     rng: np.random.Generator
     tick: Tick
@@ -57,82 +53,73 @@ class MemberFitter:
     def largest(self) -> int:
         return self.architecture.n_components
 
-    def fit(self, recipes: Recipe, folds: np.ndarray, information: np.ndarray | None) -> Round:
-        """Fit each recipe without each of F `folds`, given any (F, 2, Dx, Dx) `information`."""
-        n_recipes, n_folds = len(recipes.size), len(folds)
-        each = take(recipes, np.repeat(np.arange(n_recipes), n_folds))
-        which = np.tile(np.arange(n_folds), n_recipes)
-        warped = each.warped.astype(int)
-        projection = self.bases[warped]
-        if information is not None:
-            projection = _stretch(information[which, warped], each.focus) @ projection
-        specs = MemberSpec(
-            key=Key(self.rng.integers(2**32, size=(len(which), 2), dtype=np.uint32)),
-            fold=folds[which].astype(np.int32),
-            prior=self._priors(each),
-            projection=projection,
-        )
-        fits = self._run(cast(specs, self.shared.rows.y.dtype), each.size)
-        return Round(recipes, jax.tree.map(lambda a: a.reshape(-1, n_folds, *a.shape[1:]), fits))
+    @functools.cached_property
+    def max_log_diagonal(self) -> np.ndarray:
+        """The floor on the variances, which ties in y itself reveal."""
+        prior = self.views[Reads.PLAIN].resolve(CHOSEN, self.architecture, 1)
+        return prior.experts.max_log_diagonal
 
-    def _priors(self, recipes: Recipe) -> ResolvedPrior:
-        asked: Any = Prior(*10**recipes.strengths.T)
-        experts, gates = take(take(self.prior, None), np.zeros(len(recipes.size), int))
-        active = np.arange(self.largest) < recipes.size[:, None]
-        variance = experts.noise_variance * (asked.noise_variance * recipes.size**2)[:, None]
-        # Heavy tails spare the large effect of a rare input, unless all slopes are to be zero.
-        ignores_x = asked.slope > 1e3
-        mean_slope = np.where(ignores_x, 0, asked.slope * recipes.size)[:, None]
-        experts = experts._replace(
-            active=active,
-            mean_slope=np.broadcast_to(mean_slope, variance.shape),
-            slope=np.where(ignores_x, asked.slope, 0),
-            slope_spread=asked.slope_spread + asked.slope,
-            noise_count=asked.noise_count,
-            noise_variance=np.minimum(variance, 1),
-        )
-        strengths = gates.strengths[:, 0], asked.gate_linear, asked.gate_quadratic
-        return ResolvedPrior(
-            experts, gates._replace(active=active, strengths=np.stack(strengths, 1))
-        )
+    def prior(self, recipe: Recipe, size: int) -> ResolvedPrior:
+        """Padded to `size` components."""
+        architecture = self.architecture._replace(n_components=size)
+        experts, gates = self.views[recipe.reads].resolve(recipe.prior, architecture, recipe.size)
+        return ResolvedPrior(experts._replace(max_log_diagonal=self.max_log_diagonal), gates)
 
-    def _run(self, specs: MemberSpec, sizes: np.ndarray) -> MemberFit:
-        """Fit the members, padded to one of at most three sizes so that few programs compile."""
-        work = int(self.shared.n_rows) * self.architecture.work_per_row
-        divisors = [divisor for divisor, least in WORTH_A_PROGRAM.items() if work >= least]
-        caps = np.unique(np.maximum(self.largest // np.array(divisors), 2))
-        cap_of = caps[np.searchsorted(caps, sizes)]
+    def fit(self, recipes: Sequence[Recipe], folds: np.ndarray | None = None) -> MemberFit:
+        """Each of R recipes without each of F `folds`, on axes (R, F); by default on all rows.
 
-        def group_of(cap: int) -> Group:
-            architecture = self.architecture._replace(n_components=cap)
+        Members are padded to one of at most two sizes, so that few programs compile.
+        """
+        n_rows = self.n_rows
+        if folds is not None:
+            n_rows = min(n_rows, max(self.n_scored, ROWS_PER_COMPONENT * self.largest))
+        jobs = list(itertools.product(recipes, [-1] if folds is None else folds.tolist()))
+        keys = self.rng.integers(2**32, size=(len(jobs), 2), dtype=np.uint32)
+        sizes, usual = np.array([recipe.size for recipe, _ in jobs]), min(USUAL_SIZE, self.largest)
+        size_of, dtype = np.where(sizes > usual, self.largest, usual), self.shared.rows.y.dtype
+        starter_of, prior_of = functools.cache(self._starter), functools.cache(self.prior)
+
+        def group_of(size: int) -> Group:
+            architecture = self.architecture._replace(n_components=size)
             static = StaticOptions(architecture, Accelerated(), N_PASSES, hardware.current())
             capacity, vectorized = len(self.shared.fold_of), static.hardware.vectorized
             width = choose_width(static, 16, capacity) if vectorized else 1
 
+            @np.errstate(all="ignore")
+            def spec_of(number: int) -> MemberSpec:
+                recipe, fold = jobs[number]
+                prior, starter = prior_of(recipe, size), starter_of(recipe.reads, fold)
+                starter = starter._replace(architecture=architecture, active=prior.active)
+                start = starter.clustered(
+                    Key(keys[number]), np.int32(0), 1 / self.views[recipe.reads].unit
+                )
+                return MemberSpec(start, prior, *np.array([recipe.reads, fold, n_rows], np.int32))
+
             def run(numbers: np.ndarray, _: int) -> MemberFit:
-                some = take(specs, numbers)
-                prior = (part._replace(active=part.active[:, :cap]) for part in some.prior)
-                some = some._replace(prior=ResolvedPrior._make(prior))
-                fit = jax.device_get(fit_members(static, self.n_scored, width, self.shared, some))
-                return fit._replace(member=resized(fit.member, self.largest))
+                specs = cast(stack(map(spec_of, numbers)), dtype)
+                fits = fit_members(static, self.n_scored, width, self.shared, specs)
+                return resized(jax.device_get(fits), self.largest)
 
-            return Group(np.flatnonzero(cap_of == cap), width, run)
+            return Group(np.flatnonzero(size_of == size), width, run)
 
-        return run_groups(map(group_of, np.unique(cap_of)[::-1].tolist()), self.tick)
+        fits = run_groups(map(group_of, np.unique(size_of)[::-1].tolist()), self.tick)
+        return jax.tree.map(lambda a: a.reshape(len(recipes), -1, *a.shape[1:]), fits)
+
+    def _starter(self, reads: Reads, fold: int) -> Starter:
+        """On the host, which spares a third of the compiling."""
+        view, leading = self.views[reads], np.s_[: min(self.n_rows, self.n_scored)]
+        rows = self.shared.rows.map(lambda leaf: np.asarray(leaf)[:, leading])
+        rows = through(view.projection, rows, self.shared.gate_limit)
+        rows = rows.replace(weights=rows.weights * (self.shared.fold_of[leading] != fold))
+        return Starter.of(self.architecture, rows.training(), view.variances, np.ones(1, bool))
 
 
-def resized(members: Member, size: int) -> Member:
-    """Stacked members with their components cut, or padded with absent ones, to `size`."""
-    held = members.components.gates.coefficients.shape[1]
+def resized(fits: MemberFit, size: int) -> MemberFit:
+    """Stacked fits with their components cut, or padded with absent ones, to `size`."""
+    held, member = fits.counts.shape[1], fits.member
     kept = np.s_[:, np.minimum(np.arange(size), held - 1)]
-    components = take(members.components, kept)
-    components.gates.coefficients[:, held:, 0] = ABSENT
-    return members._replace(components=components, closed=members.closed[kept])
-
-
-def _stretch(information: np.ndarray, power: np.ndarray) -> np.ndarray:
-    """Powers of (K, Dx, Dx) matrices with unit mean eigenvalue, keeping the total variance."""
-    values, vectors = np.linalg.eigh(information)
-    values = (np.maximum(values, 0) + 0.003) ** power[:, None]
-    values /= np.sqrt(np.square(values).mean(-1, keepdims=True))
-    return (vectors * values[:, None]) @ vectors.mT
+    components, closed, counts = take((member.components, member.closed, fits.counts), kept)
+    components.gates.coefficients[:, held:, 0], counts[:, held:] = ABSENT, 0
+    return fits._replace(
+        member=member._replace(components=components, closed=closed), counts=counts
+    )

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cemjax._backend import xp
 from cemjax._backend.linalg import matmul, with_intercept
 from cemjax._backend.xp import Array
+from cemjax.ensemble.guide import Guide
 from cemjax.ensemble.warp import Warp
 from cemjax.model.architecture import Architecture
 from cemjax.model.components import Components
@@ -21,15 +23,17 @@ from cemjax.tables.schema import Schema
 
 
 class Member(NamedTuple):
-    """A CEM fit, and the (Dx, 1 + 2 Dx) map to its inputs from `expand`ed ones."""
+    """A CEM fit, and the number of the view of the inputs that it reads."""
 
     components: Components
-    projection: Array
+    view: Array
     closed: Array  # as in a `Model`
 
 
 class Shrinkage(NamedTuple):
     """How far, from 0 to 1, components are drawn towards the mean of the whole ensemble.
+
+    Only ensembles from files of version 1 have any.
 
     Attributes:
         agreement: moves all of a member's components together, by the error of its own mean.
@@ -46,32 +50,50 @@ def expand(whitening: Whitening, warp: Warp, x: Array) -> Array:
     return with_intercept(xp.concatenate([whitening.inputs(x).experts, warped]))
 
 
+def split_view(viewed: Array, n_outputs: int, gate_limit: Array | None) -> tuple[Array, Inputs]:
+    """(..., Dy + T + Dx, B) values of a projection, as the mean to build on and the inputs."""
+    return viewed[..., :n_outputs, :], Inputs(viewed[..., n_outputs:, :]).limited(gate_limit)
+
+
 def pool(
-    members: Member, log_weights: Array, shrinkage: Shrinkage, rows: Array, gate_limit: Array
+    members: Member,
+    log_weights: Array,
+    viewed: Array,
+    gate_limit: Array | None,
+    shrinkage: Shrinkage | None = None,
 ) -> tuple[Array, ...]:
-    """K stacked members on expanded `rows`.
+    """K stacked members, each on its own view of B rows.
 
     Returns:
         (K M, B) log weights, (Dy, K M, B) means, and the (Dy, B) mean of the whole.
     """
-
-    def of_member(member: Member) -> tuple[Array, Array]:
-        return member.components.mixture_at(
-            Inputs(matmul(member.projection, rows)).limited(gate_limit), member.closed
-        )
-
-    log_gates, means = jax.vmap(of_member, out_axes=(0, 1))(members)
+    base, inputs = split_view(viewed, members.components.experts.coefficients.shape[-2], gate_limit)
+    each = jax.vmap(Components.mixture_at, out_axes=(0, 1))
+    log_gates, means = each(members.components, inputs, members.closed)
+    means += base.swapaxes(0, 1)[:, :, None]
     own = (jnp.exp(log_gates)[None] * means).sum(2)
     mean = (jnp.exp(log_weights)[None, :, None] * own).sum(1)
-    means += shrinkage.agreement * (mean[:, None] - own)[:, :, None]
-    means += shrinkage.contraction * (mean[:, None, None] - means)
+    if shrinkage is not None:
+        means += shrinkage.agreement * (mean[:, None] - own)[:, :, None]
+        means += shrinkage.contraction * (mean[:, None, None] - means)
     log_gates += log_weights[:, None, None]
     return jax.lax.collapse(log_gates, 0, 2), jax.lax.collapse(means, 1, 3), mean
 
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=["members", "log_weights", "shrinkage", "background", "whitening", "warp", "link"],
+    data_fields=[
+        "members",
+        "projections",
+        "log_weights",
+        "shrinkage",
+        "background",
+        "whitening",
+        "warp",
+        "kept",
+        "guide",
+        "link",
+    ],
     meta_fields=["columns", "flat"],
     drop_fields=["names", "schema"],
 )
@@ -83,16 +105,21 @@ class Ensemble(Labelled):
 
     Attributes:
         members: stacked, each padded to the same number of components.
+        projections: V maps from `expand`ed inputs, and what any trend says, to `split_view`.
         log_weights: (K + 1,), the last being the broad Gaussian's.
+        kept: the numbers of the members' components that carry any weight.
         background: (Dy, Dy), the precision factor of the broad Gaussian.
     """
 
     members: Member
+    projections: Array
     log_weights: Array
-    shrinkage: Shrinkage
     background: Array
     whitening: Whitening
     warp: Warp
+    kept: Array
+    guide: Guide | None = None
+    shrinkage: Shrinkage | None = None
     columns: InputColumns = InputColumns()
     flat: Flat = Flat()
     names: Names = Names()
@@ -106,27 +133,41 @@ class Ensemble(Labelled):
     @property
     def architecture(self) -> Architecture:
         experts, gates = self.members.components
-        n_components = self.n_members * gates.coefficients.shape[-2] + 1
+        n_components = self.kept.shape[-1] + 1 + (self.guide is not None)
         return Architecture(
             n_components, self.n_inputs, self.n_outputs, type(gates), type(experts), self.columns
         )
 
     @property
+    def floats_per_row(self) -> int:
+        *_, n_members, size, n_terms = self.members.components.gates.coefficients.shape
+        of_members = n_members * (n_terms + self.projections.shape[-2] + 2 * size)
+        of_trend = 0 if self.guide is None else self.guide.trend.floats_per_row
+        return self.architecture.floats_per_row + of_members + of_trend
+
+    @property
     def factor(self) -> Array:
         factors = jax.lax.collapse(self.members.components.experts.factor, 0, 2)
-        return jnp.concatenate([factors, self.background[None]])
+        remote = [] if self.guide is None else [self.guide.remote[None]]
+        return jnp.concatenate([factors[self.kept], self.background[None], *remote])
 
     def mixture_at(self, x: Array) -> tuple[Array, Array]:
         rows, shares = expand(self.whitening, self.warp, x), self.log_weights[:-1]
-        total = jax.nn.logsumexp(shares)
-        log_weights, means, mean = pool(
-            self.members, shares - total, self.shrinkage, rows, self.whitening.gate_limit
-        )
+        inputs = matmul(self.projections[..., : len(rows)], rows[None])[self.members.view]
+        if self.guide is not None:  # the members take the trend's sets of neighbours in turn
+            said, novelty = self.guide(self.whitening.x.standardize(x), rows[-len(x) :])
+            own = said[np.arange(self.n_members) % len(said)]
+            inputs += matmul(self.projections[self.members.view, :, len(rows) :], own)
+        total, limit = jax.nn.logsumexp(shares), self.whitening.gate_limit
+        log_weights, means, mean = pool(self.members, shares - total, inputs, limit, self.shrinkage)
+        log_weights = jax.nn.log_softmax(log_weights[self.kept], axis=0) + total
         broad = jnp.broadcast_to(self.log_weights[-1], (1, x.shape[-1]))
-        return (
-            jnp.concatenate([log_weights + total, broad]),
-            jnp.concatenate([means, mean[:, None]], 1),
-        )
+        log_weights = jnp.concatenate([log_weights, broad])
+        if self.guide is not None:
+            odds = jnp.maximum(novelty, 1e-20)[None]
+            log_weights = jnp.concatenate([log_weights, jnp.log(odds)]) - jnp.log1p(odds)
+        centres = jnp.repeat(mean[:, None], len(log_weights) - len(self.kept), 1)
+        return log_weights, jnp.concatenate([means[:, self.kept], centres], 1)
 
     def __repr__(self) -> str:
         if not hasattr(self.log_weights, "shape"):  # as in a tree of axes or shardings

@@ -1,5 +1,6 @@
 """Everything that the members of one ensemble share: units, warp, shuffled rows and folds."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -15,53 +16,77 @@ from cemjax.data.rows import Rows
 from cemjax.ensemble import recipes
 from cemjax.ensemble.fitter import N_FOLDS, MemberFitter
 from cemjax.ensemble.groups import equal_inputs
+from cemjax.ensemble.guide import Guide, count_said
 from cemjax.ensemble.members import SharedRows
 from cemjax.ensemble.model import expand
+from cemjax.ensemble.views import Reads, View
 from cemjax.ensemble.warp import Warp
-from cemjax.fitting.options import read_prior
 from cemjax.fitting.sources import DeviceRows
 from cemjax.model.architecture import Architecture
-from cemjax.model.components import ResolvedPrior
 from cemjax.model.experts import DiagonalExperts, Experts
 from cemjax.model.gates import FullGates, LinearGates
-from cemjax.model.whitening import Inputs
 from cemjax.preparation.outliers import far_when_whitened
-from cemjax.preparation.priors import resolve_prior
-from cemjax.preparation.regression import count_used
 from cemjax.preparation.scaling import Preprocessing, choose_preprocessing
-from cemjax.preparation.starts import Starter
 from cemjax.tables.columns import InputColumns
 
 ENOUGH_HELD_OUT = 800
 """Folds are fitted until they hold out this many rows."""
 
 FEW_DISTINCT = 64
+FEWEST_FOR_TREND = 40
 MOST_SCORED = 8192
 MOST_INPUTS_FOR_FULL_GATES = 32
 
 
 class Setup(NamedTuple):
+    """Rows that are ready for members, with zeros in the place of what any trend will say.
+
+    Attributes:
+        standard: (Dx, N) inputs, and `group_of` (N,), in the order of the fitter's rows.
+        log_jacobian: what the held-out rows' mean score gains in the user's units.
+    """
+
     fitter: MemberFitter
     preprocessing: Preprocessing
     warp: Warp
-    log_jacobian: float  # what the held-out rows' mean score gains in the user's units
+    standard: np.ndarray
+    group_of: np.ndarray
+    log_jacobian: float
+
+    def guided(self) -> tuple[MemberFitter, Guide | None]:
+        """The fitter with a trend, if there is a place for one."""
+        fitter, n_inputs = self.fitter, len(self.standard)
+        if fitter.architecture.n_inputs == n_inputs:
+            return fitter, None
+        padded = jax.tree.map(np.array, fitter.shared.rows)
+        rows = padded.map(lambda leaf: leaf[:, : fitter.n_rows])
+        _, warped, said = np.split(rows.x, [1 + n_inputs, 1 + 2 * n_inputs])
+        is_used = self.preprocessing.whitening.decorrelation.any(0)
+        both = rows.replace(x=np.concatenate([self.standard, warped]))
+        guide, said[:] = Guide.fit(both, is_used, self.group_of, fitter.rng)
+        views = [
+            *fitter.views,
+            *(View.of(r, fitter.architecture, rows, n_inputs) for r in (Reads.TREND, Reads.BOTH)),
+        ]
+        projections = np.stack([view.projection for view in views])
+        shared = fitter.shared._replace(rows=jax.device_put(padded), projections=projections)
+        return dataclasses.replace(fitter, shared=shared, views=views), guide
 
 
-def prepare(data: Data, group_of: np.ndarray | None, rng: np.random.Generator, tick: Tick) -> Setup:
+def prepare(
+    data: Data, group_of: np.ndarray | None, trend: bool, rng: np.random.Generator, tick: Tick
+) -> Setup:
     """`group_of` numbers the group of each row, if the user gave groups."""
     origin, n_inputs = choose_origin(data), data.n_inputs
     rows = pack([data], origin, data.n_rows)
     summary = DeviceRows(rows, data=(data, origin)).summarize()
-    columns = InputColumns(indicators=data.schema.indicators if data.schema else ())
-    is_narrow = n_inputs - len(columns.indicators) <= MOST_INPUTS_FOR_FULL_GATES
-    experts = DiagonalExperts if data.is_coarse and data.n_outputs > 1 else Experts
-    kinds = FullGates if is_narrow else LinearGates, experts, columns
-    architecture = Architecture(1, n_inputs, data.n_outputs, *kinds)
-    preprocessing, centred = cast(choose_preprocessing(architecture, summary, origin), data.dtype)
-    whitening, sample = preprocessing.whitening, preprocessing.apply(centred)
-    warp = Warp.from_sample(sample.replace(x=whitening.x.standardize(centred.x)))
-    rows = rows.whitened(whitening).replace(x=expand(whitening, warp, rows.x))
-    bases = _bases(architecture, rows.replace(x=rows.x[1 + n_inputs :]))
+    preprocessing, sample = cast(
+        choose_preprocessing(_architecture(data, 0), summary, origin), data.dtype
+    )
+    whitening = preprocessing.whitening
+    warp = Warp.from_sample(sample.replace(x=whitening.x.standardize(sample.x)))
+    standard, expanded = whitening.x.standardize(rows.x), expand(whitening, warp, rows.x)
+    rows = rows.whitened(whitening)
 
     counts = preprocessing.weight_scale * rows.counts
     # A fold takes all the repeats of a row, unless repeats are most of a small table.
@@ -71,70 +96,65 @@ def prepare(data: Data, group_of: np.ndarray | None, rng: np.random.Generator, t
     # The recipes' priors are sized for rows of weight near one.
     counts = counts / max(copies, counts[numbers].mean() / (2 if copies == 1 else 1e3))
     group_of = equal_inputs(data.x) if group_of is None else group_of
-    is_far = far_when_whitened(rows.replace(x=Inputs(rows.x[1 : 1 + n_inputs])))[numbers]
-    order, fold_of = _folds(rng, group_of if copies == 1 else np.arange(len(numbers)), is_far)
-    rows = rows.replace(weights=counts[None])
-    n_rows, capacity = len(order), bucket(len(order))
-    rows = rows.map(lambda leaf: np.pad(leaf[:, numbers[order]], ((0, 0), (0, capacity - n_rows))))
-    fold_of = np.pad(fold_of, (0, capacity - n_rows), constant_values=N_FOLDS)
+    group_of = group_of if copies == 1 else np.arange(len(numbers))
+    order, fold_of = _folds(rng, group_of, rows.map(lambda leaf: leaf[:, numbers]))
+    n_rows, capacity, numbers = len(order), bucket(len(order)), numbers[order]
+
+    n_said = (
+        count_said(data.n_outputs) if trend and copies == 1 and n_rows >= FEWEST_FOR_TREND else 0
+    )
+    largest = min(
+        recipes.largest_size(n_rows, n_inputs), recipes.USUAL_SIZE if n_said else n_rows + 4
+    )
+    architecture = _architecture(data, n_said)
+    architecture = architecture._replace(n_components=min(largest, architecture.max_components))
+    rows = rows.replace(
+        x=np.pad(expanded, ((0, n_said and n_said + data.n_outputs), (0, 0))), weights=counts[None]
+    )
+    rows = cast(rows.map(lambda leaf: leaf[:, numbers]), data.dtype)
     n_scored, log_jacobian = min(capacity, MOST_SCORED), whitening.y.log_jacobian
     if rows.observed:  # without it, links that differ only in their curves share programs
         held = np.where(fold_of < N_FOLDS, rows.counts, 0)[:n_scored]
         log_jacobian += np.average(rows.observed.log_jacobian[0, :n_scored], weights=held)
         rest = rows.observed._replace(log_jacobian=0 * rows.observed.log_jacobian)
         rows = rows.replace(observed=rest if data.is_coarse else None)
+
+    views = [View.of(reads, architecture, rows, n_inputs) for reads in (Reads.PLAIN, Reads.WARPED)]
     shared = SharedRows(
-        jax.device_put(cast(rows, data.dtype)), np.int32(n_rows), fold_of, whitening.gate_limit
+        jax.device_put(rows.map(lambda leaf: np.pad(leaf, ((0, 0), (0, capacity - n_rows))))),
+        np.pad(fold_of, (0, capacity - n_rows), constant_values=N_FOLDS),
+        np.stack([view.projection for view in views] * (2 if n_said else 1)),
+        whitening.gate_limit,
     )
-
-    largest = min(recipes.largest_size(n_rows, n_inputs), architecture.max_components)
-    architecture, prior = (
-        architecture._replace(n_components=largest),
-        _prior(architecture, sample, preprocessing.variances, n_rows),
-    )
-    fitter = MemberFitter(shared, bases, architecture, prior, n_scored, rng, tick)
-    return Setup(fitter, preprocessing, warp, log_jacobian)
+    fitter = MemberFitter(shared, views, architecture, n_rows, n_scored, rng, tick)
+    return Setup(fitter, preprocessing, warp, standard[:, numbers], group_of[order], log_jacobian)
 
 
-def _bases(architecture: Architecture, warped: Rows) -> np.ndarray:
-    """The (2, Dx, 1 + 2 Dx) maps from expanded inputs to whitened ones, plain and warped."""
-    n_inputs, origin = len(warped.x), np.zeros(len(warped.x) + len(warped.y), warped.y.dtype)
-    whitening = choose_preprocessing(architecture, DeviceRows(warped).summarize(), origin)[
-        0
-    ].whitening
-    bases = np.zeros((2, n_inputs, 1 + 2 * n_inputs))
-    bases[0, :, 1 : 1 + n_inputs] = np.eye(n_inputs)
-    bases[1, :, 1 + n_inputs :] = whitening.decorrelation / whitening.x.scale
-    bases[1, :, 0] = -bases[1, :, 1 + n_inputs :] @ whitening.x.offset
-    return bases
-
-
-def _prior(
-    architecture: Architecture, sample: Rows, variances: Inputs, n_rows: int
-) -> ResolvedPrior:
-    """What the recipes start from. Members stretch their inputs, so none is the more relevant."""
-    active, size = np.ones(1, bool), count_used(variances.experts)
-    _, bulk, _, line, _ = Starter.of(architecture, sample, variances, active)
-    line = line._replace(shares=Inputs(np.full_like(variances.experts, 1 / max(size, 1))))
-    asked = read_prior(None, sample.y.dtype)
-    experts, gates = resolve_prior(architecture, asked, bulk, line, variances, active, sample)
-    variance = line.variance * ((size + 1) / n_rows) ** 2
-    return ResolvedPrior(experts._replace(noise_variance=variance), gates)
+def _architecture(data: Data, n_said: int) -> Architecture:
+    """Of members that read `n_said` inputs from a trend, and then those of `data`."""
+    indicators = tuple(n_said + k for k in (data.schema.indicators if data.schema else ()))
+    is_narrow = n_said + data.n_inputs - len(indicators) <= MOST_INPUTS_FOR_FULL_GATES
+    experts = DiagonalExperts if data.is_coarse and data.n_outputs > 1 else Experts
+    kinds = FullGates if is_narrow else LinearGates, experts, InputColumns(indicators=indicators)
+    return Architecture(1, n_said + data.n_inputs, data.n_outputs, *kinds)
 
 
 def _folds(
-    rng: np.random.Generator, group_of: np.ndarray, is_far: np.ndarray
+    rng: np.random.Generator, group_of: np.ndarray, rows: Rows
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A random order, and the fold of each row in it.
+    """A random order of whitened `rows`, and the fold of each in it; `N_FOLDS` for none.
 
     It begins with the rows to be scored, and then the far ones, which a start must not miss.
-    Rows that no fold holds out get `N_FOLDS`.
     """
     n_rows, most_held = len(group_of), MOST_SCORED // 2
     n_parts = min(max(N_FOLDS, -(-n_rows // most_held)), group_of.max() + 1)
     order = rng.permutation(n_rows)
-    fold_of = random_folds(rng, group_of, n_parts)[order].astype(np.int32)
+    fold_of = random_folds(rng, group_of, n_parts).astype(np.int32)
     n_folds = min(N_FOLDS, 1 + int(np.bincount(fold_of).cumsum().searchsorted(ENOUGH_HELD_OUT)))
-    held = fold_of < n_folds
-    first = np.lexsort([~is_far[order], ~(held & (held.cumsum() <= most_held))])
-    return order[first], np.where(held, fold_of, N_FOLDS)[first]
+    held = fold_of[order] < n_folds
+    is_scored = held & (held.cumsum() <= most_held)
+    order = order[np.lexsort([~far_when_whitened(rows)[order], ~is_scored])]
+    if rows.observed and rows.observed.below is not None:  # a block of exact rows costs far less
+        is_coarse = (rows.observed.below + rows.observed.above).any(0)
+        order = order[np.lexsort([is_coarse[order], np.arange(n_rows) // MOST_SCORED])]
+    return order, np.where(fold_of < n_folds, fold_of, N_FOLDS)[order]

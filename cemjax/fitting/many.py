@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from cemjax._backend.hardware import bucket
 from cemjax._backend.progress import progress_bar
-from cemjax._backend.trees import cast, take, under_trace
+from cemjax._backend.trees import cast, stack, take, under_trace
 from cemjax.data.checks import Data, read, require_alike
 from cemjax.data.packing import choose_origin, pack
 from cemjax.data.rows import MESH_AXIS, Rows
@@ -101,7 +101,7 @@ def fit_many(
             if all(part.stack is not None for part in parts):
                 rows = rows_of(sets)
             else:
-                rows = jax.tree.map(lambda *leaves: np.stack(leaves), *map(rows_of, sets))
+                rows = stack(map(rows_of, sets))
             return Batch(rows, batching.of_fits(traced, sets), sets.astype(np.int32), lengths[sets])
 
         sets = np.flatnonzero(capacities == capacity)
@@ -180,8 +180,8 @@ def _make_latent(parts: Sequence[_Sets], options: Options) -> Link | None:
     """Give each set the latent y that it would have alone. Returns their stacked links."""
     if all(part.stack is not None for part in parts):
         stacks = with_support([part.layout for part in parts], options, strict=False)
-        for part, stack in zip(parts, stacks):
-            part.stack = stack
+        for part, latent in zip(parts, stacks):
+            part.stack = latent
         return stacks[0].link
     is_coarse = has_intervals(data for part in parts for data in part.listed or [part.layout])
     if read_support(options) is None and not is_coarse:
@@ -202,7 +202,7 @@ def _make_latent(parts: Sequence[_Sets], options: Options) -> Link | None:
             in_latent(pieces[number], link, span, strict=False)
             for pieces, link, span in zip(sets, links, spans)
         ]
-    return cast(jax.tree.map(lambda *leaves: np.stack(leaves), *links), parts[0].layout.dtype)
+    return cast(stack(links), parts[0].layout.dtype)
 
 
 def _in_one_program(
@@ -216,7 +216,7 @@ def _in_one_program(
         raise ValueError(
             f"{n_sets} sets do not divide among the {static.n_devices} devices of mesh."
         )
-    n_rows = sum(stack.n_rows for stack in stacks)
+    n_rows = sum(each.n_rows for each in stacks)
     rows = pack(stacks, traced.origin, n_rows, len(stacks))
     rows = jax.device_put(
         rows, static.mesh and NamedSharding(static.mesh, PartitionSpec(MESH_AXIS))

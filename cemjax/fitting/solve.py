@@ -87,7 +87,7 @@ def _best_run(
 
 @program(maps=100)
 def _closed_gates(components: Components, sample: Rows) -> Array:
-    return close_gates(sample.across(components.far_counts(sample)))
+    return close_gates(sample.across(components.evaluate(sample).far_counts))
 
 
 @jax.custom_jvp

@@ -50,6 +50,11 @@ class Terms(NamedTuple):
     g: Array  # (M, B): p(m | x)
     h: Array  # (M, B): p(m | x, y)
 
+    @property
+    def far_counts(self) -> Array:
+        """(M, Dx): of the rows that lie far out in each input, how many each component explains."""
+        return matmul(self.h, self.x.far.T)
+
 
 class Statistics(NamedTuple):
     """Weighted sums over rows. Blocks, threads, devices, hosts and streams combine by adding."""
@@ -77,17 +82,11 @@ class Components(NamedTuple):
         )
         return jax.nn.log_softmax(logits, axis=0), self.experts.means(x.experts)
 
-    def far_counts(self, rows: Any) -> Array:
-        """(M, Dx): of the rows that lie far out in each input, how many each component explains."""
-        return matmul(self.evaluate(rows).h, rows.x.far.T)
-
     def evaluate(self, rows: Any, beta: Any = 1.0) -> Terms:
         """Eq. 7.15 on whitened `Rows`, with h tempered to the inverse temperature `beta`."""
         x, y, weights, observed = rows.x, rows.y, rows.counts, rows.observed
-        features, noise = (
-            self.gates.features(x.for_gates),
-            self.experts.explain(x.experts, y, observed),
-        )
+        features = self.gates.features(x.for_gates)
+        noise = self.experts.explain(x.experts, y, observed)
         logits = matmul(self.gates.coefficients, features)
         chex.assert_shape([logits, noise.log_density], (len(self.gates.coefficients), len(weights)))
 
@@ -99,6 +98,8 @@ class Components(NamedTuple):
         g, h = jnp.exp(log_g), jnp.exp(beta * (log_h - top_h[None]))
         g_sum, h_sum = g.sum(0), h.sum(0)
         log_likelihood = top_h + jnp.log(h_sum) / beta - jnp.log(g_sum)
+        if observed:
+            log_likelihood += observed.log_jacobian[0]
         return Terms(
             x,
             y,
@@ -108,9 +109,7 @@ class Components(NamedTuple):
             logits,
             noise,
             log_normalizer=top_logit + jnp.log(g_sum),
-            log_likelihood=log_likelihood + observed.log_jacobian[0]
-            if observed
-            else log_likelihood,
+            log_likelihood=log_likelihood,
             g=g * (weights / g_sum)[None],
             h=h * (weights / h_sum)[None],
         )
@@ -124,9 +123,7 @@ class Components(NamedTuple):
         """The experts', under h, and the gates', under g."""
         is_whole = isinstance(self.gates, FullGates) and self.experts.curvature_kind(exact) is Dense
         is_plain = self.experts.tails is None and not self.gates.n_indicators
-        if (
-            is_whole and is_plain and terms.x.gates is None
-        ):  # then they differ by the gates' own sums
+        if is_whole and is_plain and terms.x.gates is None:  # they differ by the gates' own sums
             under_h = self.gates.moments(terms.features, terms.h)
             return under_h, under_h - gate_sums
         experts = self.experts.moments(terms.x.experts, terms.noise, terms.h, exact)

@@ -51,6 +51,10 @@ class Predictor(Protocol):
         """That of one mixture with all the components."""
 
     @property
+    def floats_per_row(self) -> int:
+        """What a simple query holds for each row of a block."""
+
+    @property
     def factor(self) -> Array:
         """(M, Dy, Dy) lower-triangular U with U'U = Omega^-1, for standard y."""
 
@@ -286,6 +290,10 @@ class Model(Labelled):
         sizes = self.n_components, self.n_inputs, self.n_outputs
         kinds = type(self.gates), type(self.experts)
         return Architecture(*sizes, *kinds, self.columns, self.tails == "heavy")
+
+    @property
+    def floats_per_row(self) -> int:
+        return self.architecture.floats_per_row
 
     @property
     def factor(self) -> Array:

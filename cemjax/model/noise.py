@@ -67,12 +67,18 @@ def gaussian(residuals: Array, log_diagonal: Array, observed: Observed | None) -
     """From (Dy, M, B) `residuals` and the (M, Dy) log diagonal of U, all that intervals need."""
     if observed is None or observed.below is None:
         return Noise(log_normal(log_diagonal.sum(-1, keepdims=True), residuals), residuals)
-    log_diagonal = log_diagonal.T[..., None]
     below, above = (end[:, None] for end in (observed.below, observed.above))
-    sharpness = jnp.exp(log_diagonal)
-    log_mass, mean, square = truncated(residuals, sharpness * below, sharpness * above)
-    log_density = log_mass + jnp.where(below + above > 0, 0, log_diagonal)
-    return Noise(log_density.sum(0), mean, square - mean * residuals)
+
+    def within_intervals() -> Noise:
+        sharpness = jnp.exp(log_diagonal).T[..., None]
+        log_mass, mean, square = truncated(residuals, sharpness * below, sharpness * above)
+        log_density = log_mass + jnp.where(below + above > 0, 0, log_diagonal.T[..., None])
+        return Noise(log_density.sum(0), mean, square - mean * residuals)
+
+    def exactly() -> Noise:
+        return gaussian(residuals, log_diagonal, None)._replace(spread=jnp.zeros_like(residuals))
+
+    return jax.lax.cond((below + above > 0).any(), within_intervals, exactly)
 
 
 def heavy_tailed(

@@ -96,6 +96,12 @@ class Block(NamedTuple):
         log_diagonal = jnp.log(diagonal(self.factor))
         return self.log_weights + gaussian(residuals, log_diagonal, observed).log_density
 
+    def foremost(self, count: int) -> Array:
+        """(count, B): the tallest components and the heaviest, which shape the highest peaks."""
+        tallest = self.log_joint_at(jnp.zeros_like(self.means))
+        ranked = (lax.top_k(by.T, count // 2)[1].T for by in (tallest, self.log_weights))
+        return jnp.concatenate(list(ranked))
+
     def cdf(self, y: Array) -> Array:
         """(Dy, B) standard y to the (Dy, B) marginal distribution functions."""
         below = self.average(normal_cdf((y[:, None] - self.means) / self.deviations))

@@ -169,7 +169,7 @@ class Mixture:
     def mode(self) -> Array:
         """(..., Dy) highest points: the best of the bound ascents from every component's mean.
 
-        With more than 64 components, ascents start from each row's 32 tallest and 32 heaviest.
+        With more than 64 components, ascents start from each row's 16 tallest and 16 heaviest.
         A bound is the mode if its point mass is at least a half.
         """
         return self._locations(self._evaluate(modes.mode, frame=self._frame, footprint=4))
@@ -213,7 +213,8 @@ class Mixture:
         Returns:
             (low, high), each of shape `level.shape + (..., M)`: disjoint intervals in increasing
             order, padded with NaN. With a support there is room for M + 2, and a point mass may
-            be an interval of no length.
+            be an interval of no length. With more than 64 components, the region covers at most
+            the 12 highest peaks.
         """
         if self.n_outputs > 1:
             raise ValueError(

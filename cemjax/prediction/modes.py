@@ -51,9 +51,7 @@ def _highest(block: Block) -> Array:
 
     starts = fixed.means
     if len(peaks) > _MOST_STARTS:
-        # A mode is either one tall component, or several heavy ones that overlap.
-        ranked = (lax.top_k(by.T, _MOST_STARTS // 2)[1].T for by in (peaks, fixed.log_weights))
-        chosen = jnp.concatenate(list(ranked))
+        chosen = fixed.foremost(_MOST_STARTS // 2)
         starts = jnp.take_along_axis(starts, chosen[None], 1)
         matters = jnp.take_along_axis(matters, chosen, 0)
 

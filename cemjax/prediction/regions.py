@@ -15,11 +15,15 @@ from cemjax.model.whitening import reach_of
 from cemjax.prediction.blocks import Block, normal_cdf, normalize
 from cemjax.prediction.frame import Frame
 from cemjax.prediction.linked import grid_region
+from cemjax.prediction.moments import panel_edges
 from cemjax.prediction.roots import find_root
 
 _KNOTS = np.array([-9, -5, -3.5, -2.5, -1.8, -1.2, -0.7, -0.3])
 _KNOTS = np.concatenate([_KNOTS, [0], -_KNOTS[::-1]])
 """Where to look for a change of slope, in deviations about each component's mean."""
+
+_MOST_SEARCHED, _MOST_PEAKS = 64, 12
+"""Beyond so many components, only the foremost get knots, and only so many peaks are covered."""
 
 _FEW_PEAKS = 8
 _LEAST_POINT_MASS = 1e-4
@@ -82,23 +86,25 @@ def highest_density_region(block: Block, level: Array) -> Array:
         block.log_weights[:, None], block.means[0, :, None], block.deviations[0, :, None], frame
     )
     if frame is None:
-        ends = _continuous(density, level, len(block.root))
+        ends = _continuous(density, _knots(block), level, len(block.root))
     elif block.frame.has_grid:
         ends = grid_region(block, level)
     else:
-        ends = _with_point_masses(density, level, *frame.walls)
+        ends = _with_point_masses(density, _knots(block), level, *frame.walls)
     line = np.full((2, ends.shape[1], 1), np.nan, ends.dtype)
     line[:, 0, 0] = -np.inf, np.inf
     return jnp.where(level[None] == 1, line, jnp.where(level[None] == 0, jnp.nan, ends))
 
 
-def _with_point_masses(density: _Density, level: Array, low: Array, high: Array) -> Array:
+def _with_point_masses(
+    density: _Density, knots: Array, level: Array, low: Array, high: Array
+) -> Array:
     """They have no length, so they come first, the larger before the smaller."""
     far, size = jnp.full_like(low, reach_of(low.dtype)), len(density.means) + 2
     masses = jnp.concatenate([density.mass(-far, low), density.mass(high, far)])
     is_needed = (masses > _LEAST_POINT_MASS) & ((masses >= masses[::-1]) | (masses[::-1] < level))
     rest = level - jnp.where(is_needed, masses, 0).sum(0, keepdims=True)
-    ends = _continuous(density, jnp.where(rest > 0, rest, 0.5), size)
+    ends = _continuous(density, knots, jnp.where(rest > 0, rest, 0.5), size)
     ends = jnp.clip(ends, low[None], high[None])
     ends = jnp.where(((ends[0] < ends[1]) & (rest > 0))[None], ends, jnp.nan)
     is_reached = jnp.stack([(ends[0] <= low).any(0), (ends[1] >= high).any(0)])
@@ -108,15 +114,17 @@ def _with_point_masses(density: _Density, level: Array, low: Array, high: Array)
     return jnp.sort(jnp.concatenate([ends, jnp.stack([alone, alone])], 1), axis=1)[:, :size]
 
 
-def _continuous(density: _Density, level: Array, n_components: int) -> Array:
+def _continuous(density: _Density, knots: Array, level: Array, n_components: int) -> Array:
     """The (2, R, B) ends of the region with mass `level`, apart from any point masses."""
-    profile = _profile(lax.stop_gradient(density), level)
+    profile = _profile(lax.stop_gradient(density), knots, level)
 
     def ends_around(n_peaks: int) -> Array:
         ends = _ends(density, profile, level, n_peaks)
         return jnp.pad(ends, ((0, 0), (0, n_components - n_peaks), (0, 0)), constant_values=np.nan)
 
-    # M components can make M peaks, but hundreds seldom make more than a few.
+    if len(density.means) > _MOST_SEARCHED:
+        return ends_around(_MOST_PEAKS)
+    # M components can make M peaks, but dozens seldom make more than a few.
     if n_components > 2 * _FEW_PEAKS:
         has_few = (profile.holds_peak.sum(0) <= _FEW_PEAKS).all()
         return lax.cond(has_few, lambda: ends_around(_FEW_PEAKS), lambda: ends_around(n_components))
@@ -130,10 +138,23 @@ def _log_floor(density: _Density, knots: Array, level: Array) -> Array:
     return jnp.log(outside / (knots[-1:] - knots[:1])) + least_tilt
 
 
-def _profile(density: _Density, level: Array) -> _Profile:
-    offsets = _KNOTS.astype(density.means.dtype)[None, :, None]
-    groups = density.means + density.deviations * offsets
-    shape = (len(groups) * len(_KNOTS), groups.shape[-1])
+def _knots(block: Block) -> Array:
+    """(G, K, B) points at which to look for a change of slope."""
+    block = lax.stop_gradient(block)
+    means, deviations = block.means[0], jnp.broadcast_to(block.deviations[0], block.means[0].shape)
+    if len(means) <= _MOST_SEARCHED:
+        offsets = _KNOTS.astype(means.dtype)[None, :, None]
+        return means[:, None] + deviations[:, None] * offsets
+    chosen, offsets = block.foremost(32), np.array([-1.5, 0, 1.5], means.dtype)[None, :, None]
+    means, deviations = (jnp.take_along_axis(each, chosen, 0) for each in (means, deviations))
+    own = (means[:, None] + deviations[:, None] * offsets).reshape(-1, means.shape[-1])
+    ends = block.means[0] + 9 * block.deviations[0], 9 * block.deviations[0] - block.means[0]
+    span = jnp.stack([ends[0].max(0), -ends[1].max(0)])
+    return jnp.concatenate([own, span, panel_edges(block, 61)[:, 0]]).reshape(-1, 16, own.shape[-1])
+
+
+def _profile(density: _Density, groups: Array, level: Array) -> _Profile:
+    shape = (len(groups) * groups.shape[1], groups.shape[-1])
     knots = jnp.sort(groups.reshape(shape), axis=0)
     # A few knots at a time, because all at once would need M^2 values for each row.
     heights, slopes = lax.map(lambda y: density.expand(y)[:2], knots.reshape(groups.shape))

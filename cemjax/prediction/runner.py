@@ -56,7 +56,7 @@ def evaluate(
     # No kernel reads the link, whose bounds would force a compile for each table.
     answer = partial(_answer, query, dataclasses.replace(model, link=None), frame, shared)
     n_rows = math.prod(shape)
-    size = profile.block_rows(model.architecture.floats_per_row)
+    size = profile.block_rows(model.floats_per_row)
     size = max(8, size >> (query.footprint.bit_length() - 1))
     if stays_on_device(model, rows, shared):
         blocks = jax.tree.map(lambda leaf: _device_blocks(leaf, shape, min(size, n_rows)), rows)

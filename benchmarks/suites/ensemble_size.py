@@ -1,0 +1,59 @@
+"""How `fit_ensemble` grows with the rows, and what its slowest queries cost."""
+
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import cemjax
+from benchmarks.records import Row, judged, ratio
+from benchmarks.settings import Settings
+from benchmarks.synthetic import SMALL, Shape
+from benchmarks.timing import interleave, timed
+
+N_QUERIED = 2048
+
+
+def megabytes(model: Any) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        cemjax.save(path := Path(folder) / "model", model)
+        return path.stat().st_size / 1e6
+
+
+def queries(model: Any, x: np.ndarray, y: np.ndarray, settings: Settings) -> Iterator[Row]:
+    p = cemjax.predict(model, x)
+    runs: dict[str, Any] = {
+        "log_prob": partial(p.log_prob, y),
+        "mode": p.mode,
+        "region": p.highest_density_region,
+    }
+    timings = interleave(runs, settings.repeats)
+    for name, timing in timings.items():
+        relative = ratio(timing.median(), timings["log_prob"].median())
+        cells = {
+            "For each row (us)": timing.median(len(x) / 1e6),
+            "Ratio": judged(relative, most=100),
+        }
+        yield Row("Queries, on the smallest", name, cells)
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    sizes = settings.choose([10**4, 10**5, 10**6], [SMALL.n_rows])
+    for n_rows in sizes:
+        x, y = Shape(n_rows + N_QUERIED, settings.choose(4, SMALL.n_inputs), 1, 0).draw()
+        training, test = (x[:n_rows], y[:n_rows]), (x[n_rows:], y[n_rows:])
+        fit = partial(cemjax.fit_ensemble, 0, *training, effort=settings.effort, progress=False)
+        seconds, result = timed(fit)
+        data = sum(each.nbytes for each in training) / 1e6
+        cells = {
+            "Cold (s)": seconds,
+            "For each row (ms)": 1e3 * seconds / n_rows,
+            "File (MB)": judged(megabytes(result.model), most=3 * data + 10),
+            "NLL": -np.asarray(cemjax.log_prob(result.model, *test), float).mean(),
+        }
+        yield Row("Rows", f"{n_rows:,}", cells)
+        if n_rows == sizes[0] and not settings.quick:
+            yield from queries(result.model, *test, settings)

@@ -1,0 +1,55 @@
+"""The covariance of a trend: Matern of learnt roughness, plus a line, in a learnt metric."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cemjax._backend import xp
+from cemjax._backend.linalg import matmul
+from cemjax._backend.xp import Array
+
+MATERN = np.array([[1, 0, 0], [1, 1, 0], [1, 1, 1 / 3]])
+"""Those of order 1/2, 3/2 and 5/2 are exp(-r) times polynomials with these coefficients."""
+
+
+class Kernel(NamedTuple):
+    """Variances are multiples of that of the noise in one row.
+
+    Inputs come twice, as they are and warped. A kernel mixes each pair, and may turn the result.
+    That gives *places*, between which distances are Euclidean.
+
+    Attributes:
+        scales: (2, D), of the inputs and of their warps.
+        turn: (D, D), added to each input's own axis; or (0, 0).
+        polynomial: (3,) coefficients in the distance r, of what multiplies exp(-r).
+        line: the variance of the slope along each axis of the places.
+    """
+
+    scales: Array
+    turn: Array
+    polynomial: Array
+    line: Array
+
+    def places(self, inputs: Array) -> Array:
+        """(..., 2 D, B) to (..., D, B)."""
+        plain, warped = xp.split(inputs, 2, -2)
+        first, second = self.scales.reshape((2,) + (1,) * (inputs.ndim - 2) + (-1, 1))
+        places = first * plain + second * warped
+        return places + matmul(self.turn, plain + warped) if self.turn.size else places
+
+    def matern(self, r: Array) -> Array:
+        constant, linear, square = self.polynomial
+        values = r * square  # NumPy would take fresh memory for each step of one expression
+        values += linear
+        values *= r
+        values += constant
+        values *= xp.exp(-r)
+        return values
+
+
+def distances(first: Array, second: Array) -> Array:
+    """(..., D, A) and (..., D, B) places to their (..., A, B) distances."""
+    squares = matmul(first.mT, -2 * second)
+    squares += xp.square(first).sum(-2)[..., None]
+    squares += xp.square(second).sum(-2)[..., None, :]
+    return xp.sqrt(xp.maximum(squares, 1e-12))

@@ -1,0 +1,158 @@
+"""Choosing a kernel by the marginal likelihood of a few blocks of rows, on the host in float64."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from cemjax._backend.linalg import diagonal, gram, inverse_cholesky, log_determinant
+from cemjax.trend.kernel import MATERN, Kernel, distances
+
+N_STEPS = 16
+
+MOST_SIGNAL = 1e5
+"""The largest variance of a trend over that of the noise, which float32 can still resolve."""
+
+ABSENT = 1e12
+"""The noise of a row that is padding, or is left out."""
+
+SCALE_DEGREES, TURN_PRECISION = 16, 3
+"""The priors: Student's t on each log scale about their mean, and a Gaussian on a turn."""
+
+
+class Sample(NamedTuple):
+    """Rows as a trend sees them, along the last axis.
+
+    Attributes:
+        inputs: (2 D, N): each of D inputs, and then each warped.
+        y: (Dy, N), standard.
+        weights, groups: (N,) counts, and the number of each row's group.
+    """
+
+    inputs: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray
+    groups: np.ndarray
+
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)(*(field[..., rows] for field in self))
+
+    def blocks(self, rows: np.ndarray) -> Self:
+        """With a leading axis, for (K, B) `rows` of which any that are -1 have no weight."""
+        inputs, y, weights, groups = self.take(rows)
+        return type(self)(inputs.swapaxes(0, 1), y.swapaxes(0, 1), weights * (rows >= 0), groups)
+
+
+class Settings(NamedTuple):
+    """A kernel as the free numbers that are learnt.
+
+    Attributes:
+        log_variances: (5,) of each order of Matern, the slopes, and the effect of a group.
+        log_scales: (2, D) how much of each input, and of its warp, goes into its own axis.
+        turn: (D, D) how much goes into the other axes, relative to the typical scale; or (0, 0).
+    """
+
+    log_variances: np.ndarray
+    log_scales: np.ndarray
+    turn: np.ndarray
+
+    @classmethod
+    def initial(cls, width: int) -> Self:
+        scales = np.full((2, width), -np.log(2 * width**0.5))
+        return cls(np.log([0.5, 3, 3, 3, 0.3]), scales, np.zeros((0, 0)))
+
+    def with_turn(self) -> Self:
+        return self._replace(turn=np.zeros(self.log_scales.shape[1:] * 2))
+
+    @property
+    def kernel(self) -> Kernel:
+        variances, scales = np.exp(self.log_variances), np.exp(self.log_scales)
+        turn = self.turn * np.sqrt(np.square(scales).mean())
+        return Kernel(scales, turn, variances[:3] @ MATERN, variances[3])
+
+    def noise(self, sample: Sample) -> np.ndarray:
+        """(N,) variances of independent rows that would tell as much as these, in their groups."""
+        sizes = np.bincount(sample.groups)[sample.groups]
+        return 1 / sample.weights + (sizes.max() > 1) * np.exp(self.log_variances[4]) * sizes
+
+
+def loss(settings: Settings, blocks: Sample) -> tuple[float, Settings]:
+    """Minus the log marginal likelihood, with the best noise for each block; and its gradient."""
+    kernel, variances = settings.kernel, np.exp(settings.log_variances)
+    is_present = (blocks.weights > 0)[:, None]
+    sizes = is_present.sum(-1, keepdims=True)
+    inputs, y = (
+        is_present * (a - (is_present * a).sum(-1, keepdims=True) / sizes) for a in blocks[:2]
+    )
+    places = kernel.places(inputs)
+    r = distances(places, places)
+    covariance = kernel.matern(r)
+    covariance += gram(kernel.line**0.5 * places)
+    diagonal(covariance)[...] += 1 / np.maximum(blocks.weights, 1 / ABSENT)
+    same = blocks.groups[:, None] == blocks.groups[..., None]
+    has_groups = (same & is_present & is_present.mT).sum() > sizes.sum()
+    if has_groups:
+        covariance[same] += variances[4]
+    whitener = inverse_cholesky(covariance)
+    slope = gram(whitener)
+    pulls = y @ slope
+    squares = (y * pulls).sum(-1, keepdims=True) + 1e-8 * sizes
+    value = (sizes * np.log(squares)).mean(1).sum() / 2 - log_determinant(whitener).sum()
+
+    # Twice the gradient in the covariance; and from it, in each pair's half squared distance.
+    slope -= gram(pulls * np.sqrt(sizes / y.shape[1] / squares))
+    along, of_groups = places @ slope, slope[same].sum() * has_groups
+    slope *= np.exp(-r)
+    first = slope * r
+    moments = slope.sum(), first.sum(), np.vdot(first, r)
+    constant, linear, square = kernel.polynomial
+    slope *= (constant - linear) / np.maximum(r, 1e-5) + (linear - 2 * square)
+    slope += square * first
+    of_places = places @ slope - places * slope.sum(-2, keepdims=True) + kernel.line * along
+    of_variances = variances * np.r_[MATERN @ moments, np.vdot(along, places), of_groups] / 2
+    return value, Settings(of_variances, *_pulled_back(settings, inputs, of_places))
+
+
+def _pulled_back(settings: Settings, inputs: np.ndarray, of_places: np.ndarray) -> tuple[Any, Any]:
+    """The gradients in the log scales and in the turn."""
+    scales, halves = np.exp(settings.log_scales), np.split(inputs, 2, -2)
+    of_scales = scales * [(of_places * half).sum((0, 2)) for half in halves]
+    if not settings.turn.size:
+        return of_scales, settings.turn
+    squares = np.square(scales)
+    of_turn = (of_places @ (halves[0] + halves[1]).mT).sum(0) * squares.mean() ** 0.5
+    return of_scales + np.vdot(of_turn, settings.turn) * squares / squares.sum(), of_turn
+
+
+def _penalty(settings: Settings) -> tuple[float, Settings]:
+    spread, turn = settings.log_scales - settings.log_scales.mean(), settings.turn
+    pull, precision = spread / (1 / 2 + spread**2 / SCALE_DEGREES), TURN_PRECISION * len(turn)
+    value = SCALE_DEGREES * np.log1p(2 * spread**2 / SCALE_DEGREES).sum() / 2
+    value += precision * np.square(turn).sum() / 2
+    return value, Settings(0 * settings.log_variances, pull - pull.mean(), precision * turn)
+
+
+def learn(start: Settings, blocks: Sample, n_steps: int = N_STEPS) -> Settings:
+    """The settings after L-BFGS has evaluated the blocks about `n_steps` times."""
+    from scipy.optimize import Bounds, minimize  # spares other users its import time
+
+    def flat(fields: Sequence[float | np.ndarray]) -> np.ndarray:
+        return np.concatenate([np.broadcast_to(a, b.shape).ravel() for a, b in zip(fields, start)])
+
+    # In these units the loss curves about as much in each direction.
+    units, cuts = flat([3, 1.5, 0.3]), np.cumsum([field.size for field in start[:2]])
+    share = 10 / np.count_nonzero(blocks.weights)
+
+    def settings_at(point: np.ndarray) -> Settings:
+        parts = np.split(point * units, cuts)
+        return Settings._make(part.reshape(like.shape) for part, like in zip(parts, start))
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        settings = settings_at(point)
+        (value, gradient), (cost, pull) = loss(settings, blocks), _penalty(settings)
+        return share * (value + cost), share * units * (flat(gradient) + flat(pull))
+
+    bounds = Bounds(flat([-9, -9, -9]) / units, flat([np.log(MOST_SIGNAL), 6, 9]) / units)
+    options = {"maxfun": n_steps, "ftol": 1e-5}
+    first = flat(start) / units
+    return settings_at(minimize(objective, first, jac=True, bounds=bounds, options=options).x)

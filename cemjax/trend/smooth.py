@@ -1,0 +1,74 @@
+"""The mean of a Gaussian process as a sum of bumps, one for each of up to a thousand rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cemjax._backend.hardware import bucket
+from cemjax._backend.linalg import add_diagonal, gram, inverse_cholesky, matmul, with_intercept
+from cemjax._backend.xp import Array
+from cemjax.trend.kernel import Kernel, distances
+from cemjax.trend.learning import Sample, Settings
+
+MOST_CENTRES = 1024
+
+
+class Smooth(NamedTuple):
+    """Exact if every row is a centre, and otherwise the best that these centres can do.
+
+    Attributes:
+        centres: (D, C) places.
+        heights: (Dy, C), of each centre's bump.
+        line: (Dy, 1 + D).
+    """
+
+    kernel: Kernel
+    centres: Array
+    heights: Array
+    line: Array
+
+    def __call__(self, inputs: Array) -> Array:
+        """(2 D, B) to (Dy, B)."""
+        places = self.kernel.places(inputs)
+        bumps = self.kernel.matern(distances(self.centres, places))
+        return matmul(self.heights, bumps) + matmul(self.line, with_intercept(places))
+
+
+def fit_smooth(settings: Settings, sample: Sample) -> tuple[Smooth, np.ndarray]:
+    """The mean given rows in random order; and at each, the (Dy, N) mean without its group."""
+    kernel, root = settings.kernel, settings.noise(sample) ** -0.5
+    places = kernel.places(sample.inputs)
+    centres = places[:, :MOST_CENTRES]
+    n_centres, signal = centres.shape[1], kernel.polynomial[0]
+
+    # Features whose coefficients are independent and standard, which makes this a ridge regression.
+    bumps = kernel.matern(distances(centres, places))
+    whitener = inverse_cholesky(
+        add_diagonal(bumps[:, :n_centres], np.full(1, 1e-3 + 1e-8 * signal))
+    )
+    scales = np.sqrt(np.r_[1e4, np.full(len(places), kernel.line)])[:, None]
+    features = np.concatenate([whitener @ bumps, scales * with_intercept(places)]) * root
+    solver = inverse_cholesky(add_diagonal(gram(features.T), np.ones(1)))
+    leverage, y = solver @ features, sample.y * root
+    projected = y @ leverage.T
+    left_out = _without_groups(leverage, y - projected @ leverage, sample.groups)
+
+    heights, line = np.split(projected @ solver, [n_centres], 1)
+    padding = (0, 0), (0, bucket(n_centres) - n_centres)
+    padded = (np.pad(each, padding) for each in (centres, heights @ whitener))
+    return Smooth(kernel, next(padded), next(padded), line * scales.T), sample.y - left_out / root
+
+
+def _without_groups(leverage: np.ndarray, residuals: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """(Dy, N) residuals of fits without each group, where `gram(leverage)` is the hat matrix."""
+    order, sizes = np.argsort(groups, stable=True), np.bincount(groups)[groups]
+    left_out = np.empty_like(residuals)
+    for size in np.unique(sizes):
+        rows = order[sizes[order] == size].reshape(-1, size)
+        own, errors = leverage.T[rows], residuals.T[rows]
+        if size <= len(leverage):
+            errors = np.linalg.solve(np.eye(size) - own @ own.mT, errors)
+        else:
+            errors += own @ np.linalg.solve(np.eye(len(leverage)) - gram(own), own.mT @ errors)
+        left_out.T[rows] = errors
+    return left_out
