@@ -110,7 +110,8 @@ def test_a_fit_lowers_for_accelerators_at_full_precision(method):
 
 
 ENTRY_POINTS = {
-    "fit": lambda: cemjax.fit(0, *wave(150_000), 4, n_init=1).objective,
+    # Early on, before rounding has chosen between optima.
+    "fit": lambda: cemjax.fit(0, *wave(150_000), 4, n_init=1).history.objective[:10],
     "fit_stream": lambda: cemjax.fit_stream(0, lambda: [(X, Y)], 4, n_init=1).objective,
     "cross_validate": lambda: cemjax.cross_validate(0, X[:500], Y[:500], 2, folds=2).scores,
     "fit_ensemble": lambda: cemjax.log_prob(

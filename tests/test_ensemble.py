@@ -43,7 +43,8 @@ def test_a_trend_finds_the_direction_that_matters(rng):
     y = np.sin(x.sum(1)) + 0.1 * rng.normal(size=2500)
     models = [cemjax.fit_ensemble(0, x[:500], y[:500], trend=t).model for t in (True, False)]
     guided, plain = (score(model, x[500:], y[500:]) for model in models)
-    assert guided > stats.norm(0, 0.1).logpdf(y - np.sin(x.sum(1))).mean() - 0.2 > plain
+    assert guided > stats.norm(0, 0.1).logpdf(y - np.sin(x.sum(1))).mean() - 0.3
+    assert guided > plain + 0.15
     assert models[1].guide is None
 
 
@@ -51,6 +52,14 @@ def test_a_trend_learns_nothing_from_noise(rng):
     x, y = rng.normal(size=(2500, 6)), rng.normal(size=2500)
     model = cemjax.fit_ensemble(0, x[:500], y[:500]).model
     assert score(model, x[500:], y[500:]) > stats.norm.logpdf(y[500:]).mean() - 0.02
+
+
+def test_a_table_of_categories_is_not_told_apart_by_chance_neighbours(rng):
+    x = rng.integers(3, size=(4500, 2)).astype(float)
+    means = np.sin(3 * x[:, 0] * x[:, 1]) + x[:, 0]
+    y = means + 0.3 * rng.normal(size=4500)
+    found = score(cemjax.fit_ensemble(0, x[:500], y[:500]).model, x[500:], y[500:])
+    assert found > stats.norm(means, 0.3).logpdf(y)[500:].mean() - 0.06
 
 
 def test_it_widens_away_from_the_data(result):

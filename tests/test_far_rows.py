@@ -88,7 +88,9 @@ def test_a_regime_far_out_in_x_is_fitted(way, rng):
     x[:40, 1], y[:40] = rng.normal(1000, 10, 40), rng.normal(5, 1, 40)
     with unconverged():
         interval = cemjax.predict(FITTERS[way](x, y), [[0, 1000]]).interval(0.9)
-    np.testing.assert_allclose(np.ravel(interval), np.quantile(y[:40], [0.05, 0.95]), atol=0.5)
+    np.testing.assert_allclose(
+        np.ravel(interval), y[:40].mean() + y[:40].std() * np.array([-1.645, 1.645]), atol=0.5
+    )
 
 
 @each_way

@@ -68,6 +68,26 @@ def test_version_1_files_always_load(kind):
     np.testing.assert_allclose(found, recorded[kind], atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["model", "ensemble"])
+def test_version_2_files_always_load(kind):
+    """Nor these, which have levels, gaps and a heap; one has heavy tails, and one a trend."""
+    model = cemjax.load(FIXTURES / f"{kind}-v2.npz")
+    recorded = json.loads((FIXTURES / "v2.json").read_text())
+    assert model.input_names == ["site=b", "site missing", "load", "load missing"]
+    p = cemjax.predict(model, pd.DataFrame(recorded["x"]))
+    np.testing.assert_allclose(
+        [p.log_prob(recorded["y"]), p.cdf(recorded["y"])], recorded[kind], atol=1e-3
+    )
+
+
+def test_an_index_out_of_range_is_refused(tmp_path):
+    path = tmp_path / "ensemble.npz"
+    path.write_bytes((FIXTURES / "ensemble-v2.npz").read_bytes())
+    rewrite(path, kept=np.int32([0, 10**6]))
+    with pytest.raises(ValueError, match="kept is out of range"):
+        cemjax.load(path)
+
+
 def test_a_variance_that_ran_away_in_version_1_spoils_no_query(tmp_path):
     path = tmp_path / "ensemble.npz"
     path.write_bytes((FIXTURES / "ensemble-v1.npz").read_bytes())

@@ -89,8 +89,7 @@ def test_with_few_centres_a_group_still_has_no_say_in_its_own_mean(group_size, m
     assert abs(first - second).max() > 0.01
 
 
-def test_neighbours_give_the_process_on_the_nearest_rows_on_host_and_device(monkeypatch):
-    monkeypatch.setattr(neighbours, "TIE_BREAK", 0)
+def test_neighbours_give_the_process_on_the_nearest_rows_on_host_and_device():
     sample, new = draw(500), draw(6, seed=1)
     trend, _ = Neighbours.of(SETTINGS, sample)
     found = trend(new.inputs)

@@ -88,29 +88,20 @@ def prepare(
     standard, expanded = whitening.x.standardize(rows.x), expand(whitening, warp, rows.x)
     rows = rows.whitened(whitening)
 
-    counts = preprocessing.weight_scale * rows.counts
-    # A fold takes all the repeats of a row, unless repeats are most of a small table.
-    repetitive = len(counts) <= FEW_DISTINCT and counts.mean() >= N_FOLDS
-    copies = N_FOLDS if (repetitive and group_of is None) or len(counts) == 1 else 1
+    counts, copies = _shared_out(preprocessing.weight_scale * rows.counts, group_of is None)
     numbers = np.repeat(np.arange(len(counts)), copies)
-    # The recipes' priors are sized for rows of weight near one.
-    counts = counts / max(copies, counts[numbers].mean() / (2 if copies == 1 else 1e3))
     group_of = equal_inputs(data.x) if group_of is None else group_of
     group_of = group_of if copies == 1 else np.arange(len(numbers))
     order, fold_of = _folds(rng, group_of, rows.map(lambda leaf: leaf[:, numbers]))
     n_rows, capacity, numbers = len(order), bucket(len(order)), numbers[order]
 
-    n_said = (
-        count_said(data.n_outputs) if trend and copies == 1 and n_rows >= FEWEST_FOR_TREND else 0
-    )
-    largest = min(
-        recipes.largest_size(n_rows, n_inputs), recipes.USUAL_SIZE if n_said else n_rows + 4
-    )
+    largest, n_said = recipes.largest_size(n_rows, n_inputs), 0
+    if trend and copies == 1 and n_rows >= FEWEST_FOR_TREND:
+        largest, n_said = min(largest, recipes.USUAL_SIZE), count_said(data.n_outputs)
+        expanded = np.pad(expanded, ((0, data.n_outputs + n_said), (0, 0)))
     architecture = _architecture(data, n_said)
     architecture = architecture._replace(n_components=min(largest, architecture.max_components))
-    rows = rows.replace(
-        x=np.pad(expanded, ((0, n_said and n_said + data.n_outputs), (0, 0))), weights=counts[None]
-    )
+    rows = rows.replace(x=expanded, weights=counts[None])
     rows = cast(rows.map(lambda leaf: leaf[:, numbers]), data.dtype)
     n_scored, log_jacobian = min(capacity, MOST_SCORED), whitening.y.log_jacobian
     if rows.observed:  # without it, links that differ only in their curves share programs
@@ -128,6 +119,17 @@ def prepare(
     )
     fitter = MemberFitter(shared, views, architecture, n_rows, n_scored, rng, tick)
     return Setup(fitter, preprocessing, warp, standard[:, numbers], group_of[order], log_jacobian)
+
+
+def _shared_out(counts: np.ndarray, may_split: bool) -> tuple[np.ndarray, int]:
+    """The weight of a copy of each distinct row, and how many copies there are.
+
+    A fold takes all the repeats of a row, unless repeats are most of a small table.
+    """
+    repetitive = may_split and len(counts) <= FEW_DISTINCT and counts.mean() >= N_FOLDS
+    copies = N_FOLDS if repetitive or len(counts) == 1 else 1
+    # Repeats are not independent, so they must not outweigh the priors.
+    return counts / max(copies, counts.mean() / (1 if copies == 1 else 1e3)), copies
 
 
 def _architecture(data: Data, n_said: int) -> Architecture:

@@ -25,6 +25,9 @@ LOCAL_ROWS, N_LOCAL_BLOCKS = 96, 32
 MOST_ROWS = 16384
 """Of a smooth trend, whose centres cannot follow all that more rows would show."""
 
+TIE_BREAK = 1e-4
+"""Noise in the stored inputs. Among rows that are equally near, chance then picks, not rounding."""
+
 MOST_TURNED = FEW_INPUTS = 32
 
 
@@ -69,6 +72,9 @@ def fit_trend(sample: Sample, rng: np.random.Generator) -> tuple[Trend, np.ndarr
     jobs = [(each[np.sum(losses, 0).argmin()], fold) for each, fold in zip(candidates, folds)]
     jobs = in_parallel(lambda job: _refined(sample, *job), jobs)
     smooths, means = zip(*in_parallel(lambda job: _smooth(sample, *job), jobs))
+    sample = sample._replace(
+        inputs=sample.inputs + TIE_BREAK * rng.normal(size=sample.inputs.shape)
+    )
     # Beside so many rows, those that shape a kernel are too few to matter.
     jobs = jobs if n_rows <= MOST_ROWS else jobs[:1]
     neighbours, groups = zip(*in_parallel(lambda job: _neighbours(sample, *job), jobs))

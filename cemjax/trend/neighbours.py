@@ -18,9 +18,6 @@ N_NEIGHBOURS = 32
 LEAF_ROWS, N_NEAR = 32, 32
 """The most rows in a leaf; and how many leaves are searched, its own among them."""
 
-TIE_BREAK = 1e-5
-"""Rows on a lattice are equally near. Lest rounding choose, later ones count as further."""
-
 N_AXES = 12
 """The tree, and the choice of leaves to search, read this many principal axes of the places."""
 
@@ -53,7 +50,9 @@ class Neighbours(NamedTuple):
         places = kernel.places(sample.inputs)
         axes = np.linalg.eigh(np.atleast_2d(np.cov(places, bias=True)))[1].T[-N_AXES:]
         tree, rows = grow(leading := axes @ places, LEAF_ROWS)
-        middles = leading[:, rows].mean(-1).T
+        middles = (leading[:, rows] * (rows >= 0)).sum(-1).T / np.maximum((rows >= 0).sum(1), 1)[
+            :, None
+        ]
         _, near = KDTree(middles).query(middles, range(1, 1 + min(N_NEAR, len(rows))))
         noise = np.where(rows < 0, ABSENT, settings.noise(sample)[rows])
         stored = places[:, rows].swapaxes(0, 1), sample.y.T[rows], noise
@@ -100,9 +99,6 @@ class Neighbours(NamedTuple):
             noise = np.where(groups[0][leaves] == groups[1][:, None, None], ABSENT, noise)
         squares = xp.square(xp.take(self.places, leaves, 0) - places.T[:, None, :, None]).sum(2)
         noise = xp.where(squares < least * abs(least), ABSENT, noise)
-        squares *= 1 + TIE_BREAK * np.arange(squares[0].size, dtype=squares.dtype).reshape(
-            1, -1, size
-        )
         squares = xp.where(noise < ABSENT / 2, squares, np.inf).reshape(len(leaves), -1)
         chosen = _least(squares, min(N_NEIGHBOURS, squares.shape[1]))
         leaf, slot = xp.take_along_axis(leaves, chosen // size, 1), chosen % size

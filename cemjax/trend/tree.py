@@ -28,15 +28,14 @@ def grow(places: np.ndarray, most: int) -> tuple[Tree, np.ndarray]:
     n_rows = places.shape[1]
     depth = (-(-n_rows // most) - 1).bit_length()
     size = -(-n_rows // (4 << depth)) * 4
-    rows: Array = np.pad(np.arange(n_rows), (0, (size << depth) - n_rows), constant_values=-1)[None]
+    rows: Array = np.arange(n_rows - (size << depth), n_rows)[None]
     axes, thresholds = [np.zeros(0, np.int32)], [np.zeros(0)]
     for _ in range(depth):
-        # Padding stands in the place of the last row, and fills leaves of its own.
-        own = places[:, rows]
+        own = places[:, rows % n_rows]  # padding stands beside other rows, and so is spread out
         axis = own.var(-1).argmax(0)
         values = own[axis, np.arange(len(rows))]
         order, half = values.argsort(-1, stable=True), rows.shape[1] // 2
         axes.append(axis.astype(np.int32))
         thresholds.append(np.take_along_axis(values, order[:, half - 1 : half + 1], 1).mean(1))
         rows = np.take_along_axis(rows, order, 1).reshape(-1, half)
-    return Tree(np.concatenate(axes), np.concatenate(thresholds)), rows
+    return Tree(np.concatenate(axes), np.concatenate(thresholds)), np.maximum(rows, -1)
