@@ -145,6 +145,25 @@ def test_moments_keep_their_digits_wherever_y_and_its_bound_lie(shift, low, rng)
     np.testing.assert_allclose(p.crps(np.full(3, shift + 1)), expected, rtol=5e-3)
 
 
+def test_the_tail_that_a_logarithm_packs_against_its_bound_is_no_peak():
+    """Beyond the knee y is z + 1. One component is so wide that its own peak is at 1e-160."""
+    theta = (
+        latent_model()
+        .parameters()
+        ._replace(
+            log_alpha=np.log([0.5, 0.499, 0.001]),
+            nu=np.full((3, 1), 29.0),
+            Omega=np.array([9, 9, 400.0])[:, None, None],
+        )
+    )
+    model = cemjax.Model.from_parameters(theta, like=latent_model())
+    p = cemjax.predict(with_link(model, Support(low=0), [0.1, 1]), 0 * X)
+    np.testing.assert_allclose(p.mode(), 30, atol=0.01)
+    ends = np.array(p.highest_density_region(0.9))
+    np.testing.assert_allclose(ends[:, 0, 0], stats.norm(30, 3).interval(0.9), atol=0.02)
+    assert np.isnan(ends[..., 1:]).all()
+
+
 def test_beyond_a_guessed_bound_lies_a_faint_cauchy_law():
     model = with_link(latent_model(), *KINDS["positive"][:2])
     model = dataclasses.replace(model, link=dataclasses.replace(model.link, inferred=True))

@@ -51,7 +51,7 @@ class _Pivoted(Map):
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=["map", "shift", "scale", "outer"],
+    data_fields=["map", "shift", "scale", "outer", "bulk"],
     meta_fields=["has_grid"],
 )
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +63,7 @@ class Frame:
     scale: Array
     outer: Scaling
     has_grid: bool
+    bulk: Any = None  # two (Dy, B) values of standard latent y, beyond which `tilt` is level
 
     @classmethod
     def of(cls, link: Link, scaling: Scaling) -> Self:
@@ -111,6 +112,8 @@ class Frame:
 
     def tilt(self, z: Array) -> Array:
         """What the log density of y has over that of latent y, less its value at 0."""
+        low, high = self.bulk
+        z = xp.where(z < low, low, xp.where(z > high, high, z))
         return self.map.log_stretch(self.shift) - self.map.log_stretch(self._latent(z))
 
     def tilts(self, z: Array) -> tuple[Array, Array, Array]:

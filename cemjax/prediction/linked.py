@@ -3,6 +3,7 @@
 Quantiles, samples and distribution functions need none, since a monotone map carries them over.
 """
 
+import dataclasses
 import math
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +17,7 @@ from cemjax._backend.linalg import gram
 from cemjax.prediction import moments
 from cemjax.prediction.blocks import Block, normal_cdf, normal_pdf
 from cemjax.prediction.frame import Frame
+from cemjax.prediction.quantiles import quantile
 
 N_NODES = 32
 """For each component: nodes of the quadrature, and on a grid the values that are summed exactly."""
@@ -23,6 +25,8 @@ N_NODES = 32
 N_CELLS = 512
 N_HERMITE = 6
 REACH = 5.5
+
+SPIKE = 0.01
 
 LEAK = 1e-6
 """The probability beyond bounds that were only inferred. No query but `log_prob` can resolve it."""
@@ -41,6 +45,21 @@ def with_leak(log_prob: Any, low: Any, high: Any, frame: Frame) -> Any:
     leak = math.log(LEAK) + (xp.where(low == high, density, mass) - math.log(math.pi)).sum(-1)
     leak = xp.broadcast_to(leak.astype(log_prob.dtype), log_prob.shape)
     return xp.where(log_prob == -np.inf, leak, log_prob)
+
+
+def for_peaks(block: Block, nats: float = 0) -> Frame:
+    """The frame in which to look for the peaks of y's density.
+
+    A logarithm packs the far tail of any wide component against its bound, in a spike of great
+    height and next to no mass. So in the outer `SPIKE` of the mass, the map may add only so many
+    more `nats` to the log density.
+    """
+    frame, block = block.frame.in_rank(2), lax.stop_gradient(block)
+    ones = jnp.ones_like(block.means[0, :1])
+    low, high = jax.vmap(lambda side: quantile(block, SPIKE * ones, side))(jnp.stack([ones, -ones]))
+    low = jnp.where(frame.map.lower.curved, low - nats / frame.scale, -jnp.inf)
+    high = jnp.where(frame.map.upper.curved, high + nats / frame.scale, jnp.inf)
+    return dataclasses.replace(frame, bulk=(low, high))
 
 
 class _Nodes(NamedTuple):

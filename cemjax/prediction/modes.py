@@ -15,7 +15,7 @@ from cemjax._backend.linalg import (
     triangularize,
 )
 from cemjax.prediction.blocks import Block, normalize, transform
-from cemjax.prediction.linked import grid_mode
+from cemjax.prediction.linked import for_peaks, grid_mode
 
 _MOST_STARTS = 64
 _MAX_STEPS = 200
@@ -27,10 +27,11 @@ def mode(block: Block) -> Array:
     """(Dy, B): the best ascent from a component's mean; or a bound with half the mass."""
     if block.frame is None:
         return _highest(block)
-    frame, sharp = block.frame.in_rank(2), block
-    if block.frame.has_grid:
-        if len(block.means) == 1:
-            return grid_mode(block)
+    if block.frame.has_grid and len(block.means) == 1:
+        return grid_mode(block)
+    frame = for_peaks(block)
+    sharp = block = block._replace(frame=frame)
+    if frame.has_grid:
         # A value's probability is nearly the density of a mixture that is wider by the rounding.
         widths = jnp.hypot(block.deviations[..., 0].T, frame.step.T / 12**0.5)
         root = widths[..., None] * jnp.eye(len(block.means), dtype=widths.dtype)[None]
@@ -73,11 +74,13 @@ def _highest(block: Block) -> Array:
 
 def _log_density(block: Block, y: Array) -> Array:
     height = normalize(block.log_joint(y))[1]
-    return height if block.frame is None else height + block.frame.in_rank(2).tilt(y).sum(0)
+    return height if block.frame is None else height + block.frame.tilt(y).sum(0)
 
 
 def _inside(block: Block, y: Array) -> Array:
-    return y if block.frame is None else jnp.clip(y, *block.frame.in_rank(2).walls)
+    return (
+        y if block.frame is None else jnp.clip(jnp.clip(y, *block.frame.bulk), *block.frame.walls)
+    )
 
 
 def _basis(factor: Array) -> Array:
@@ -111,7 +114,7 @@ def _step(block: Block, basis: Array, y: Array, exact: bool) -> tuple[Array, Arr
     pulls = -transform(factor.mT, residuals)
     gradient = latent_gradient = (shares[None] * pulls).sum(1)
     if block.frame is not None:  # the tilt is convex, so its tangent keeps the bound a bound
-        _, slope, bend = block.frame.in_rank(2).tilts(y)
+        _, slope, bend = block.frame.tilts(y)
         gradient += matmul(basis.T, slope)
 
     precisions = gram(factor).reshape(len(factor), -1)

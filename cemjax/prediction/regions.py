@@ -14,7 +14,7 @@ from cemjax.model.noise import log_normal
 from cemjax.model.whitening import reach_of
 from cemjax.prediction.blocks import Block, normal_cdf, normalize
 from cemjax.prediction.frame import Frame
-from cemjax.prediction.linked import grid_region
+from cemjax.prediction.linked import for_peaks, grid_region
 from cemjax.prediction.moments import panel_edges
 from cemjax.prediction.roots import find_root
 
@@ -81,7 +81,7 @@ def highest_density_region(block: Block, level: Array) -> Array:
 
     With a link there is room for two more, since a point mass can be an interval of its own.
     """
-    frame = None if block.frame is None else block.frame.in_rank(2)
+    frame = None if block.frame is None else for_peaks(block, nats=3)
     density = _Density(
         block.log_weights[:, None], block.means[0, :, None], block.deviations[0, :, None], frame
     )
