@@ -54,7 +54,9 @@ def line(seed, n_rows, n_inputs):
     return x, x[:, 0] + 0.5 * rng.normal(size=n_rows)
 
 
-@pytest.mark.parametrize(("n_rows", "n_inputs", "gate"), [(120, 10, "full"), (100, 60, "linear")])
+@pytest.mark.parametrize(
+    ("n_rows", "n_inputs", "gate"), [(120, 10, "full"), (200, 20, "full"), (100, 60, "linear")]
+)
 def test_a_crowded_fit_is_calibrated(n_rows, n_inputs, gate):
     (x, y), found = line(0, 2000, n_inputs), []
     for seed in range(1, 9):

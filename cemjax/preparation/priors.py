@@ -94,6 +94,8 @@ def resolve_prior(
     with_one = (xp.pad(each, (1, 0), constant_values=1) for each in of_inputs)
     term_relevance, term_variances = ((each[i] * each[j])[None] for each in with_one)
     count, information = evidence(term_relevance, xp.where(in_group, term_variances, 0))
+    # A gate with as many terms as there are rows can learn them by heart, unseen by the evidence.
+    information *= GATE_INFORMATION * (1 + xp.square(count / n_rows))
     constant = xp.minimum(given(asked.gate_linear, 1), 0.01)
     strengths = xp.stack(
         [constant, given(asked.gate_linear, CHOSEN), given(asked.gate_quadratic, CHOSEN)]
@@ -105,7 +107,7 @@ def resolve_prior(
         strengths,
         weights=xp.where(strengths[:, None] < 0, weights / term_relevance, weights),
         count=count * (n_active - 1),
-        information=information * n_rows / n_active * GATE_INFORMATION,
+        information=information * n_rows / n_active,
     )
 
     slope_relevance = relevance(line.shares.experts, variances.experts)
