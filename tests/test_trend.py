@@ -102,6 +102,18 @@ def test_neighbours_give_the_process_on_the_nearest_rows_on_host_and_device():
     np.testing.assert_allclose(on_device, found, atol=2e-3)
 
 
+@pytest.mark.parametrize("order", range(3))
+def test_neighbours_in_tight_clusters_stay_finite_in_float32(order, rng):
+    sample, new = draw(400), draw(200, seed=1)
+    inputs = 30 * sample.inputs[:, np.arange(400) % 20] + 1e-4 * rng.normal(size=(6, 400))
+    settings = SETTINGS._replace(log_variances=np.where(np.arange(5) == order, np.log(1e5), -9))
+    trend, _ = Neighbours.of(settings, sample._replace(inputs=inputs))
+    queries = inputs[:, :200] + new.inputs
+    found = Neighbours.__call__(*cast((trend, queries), np.float32))
+    assert np.isfinite(found).all()
+    assert np.median(abs(found - trend(queries))[0]) < 0.01
+
+
 def test_the_tree_finds_the_nearest_of_many_rows():
     sample, new = draw(20_001), draw(200, seed=1)
     trend, _ = Neighbours.of(SETTINGS, sample)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cemjax._backend import xp
 from cemjax._backend.hardware import bucket
 from cemjax._backend.linalg import add_diagonal, gram, inverse_cholesky, matmul, with_intercept
 from cemjax._backend.xp import Array
@@ -30,7 +31,11 @@ class Smooth(NamedTuple):
     def __call__(self, inputs: Array) -> Array:
         """(2 D, B) to (Dy, B)."""
         places = self.kernel.places(inputs)
-        bumps = self.kernel.matern(distances(self.centres, places))
+        if xp.on_device(places):  # in float32, products would lose the short distances
+            r = xp.sqrt(xp.square(self.centres[..., None] - places[:, None]).sum(0) + 1e-12)
+        else:
+            r = distances(self.centres, places)
+        bumps = self.kernel.matern(r)
         return matmul(self.heights, bumps) + matmul(self.line, with_intercept(places))
 
 
