@@ -111,7 +111,15 @@ def test_neighbours_in_tight_clusters_stay_finite_in_float32(order, rng):
     queries = inputs[:, :200] + new.inputs
     found = Neighbours.__call__(*cast((trend, queries), np.float32))
     assert np.isfinite(found).all()
-    assert np.median(abs(found - trend(queries))[0]) < 0.01
+    exact = trend(queries)
+    assert (abs(found - exact)[0] < 0.02 * np.exp(exact[2])).all()  # of its own standard error
+
+
+def test_a_rough_trend_over_equal_inputs_far_apart_is_finite():
+    sample = draw(400)
+    inputs = 500 * sample.inputs[:, np.arange(400) % 20]
+    settings = SETTINGS._replace(log_variances=np.log([1e5, 1, 1, 1, 1]))
+    assert np.isfinite(fit_smooth(settings, sample._replace(inputs=inputs))[1]).all()
 
 
 def test_the_tree_finds_the_nearest_of_many_rows():

@@ -49,6 +49,8 @@ class Kernel(NamedTuple):
 
 def distances(first: Array, second: Array) -> Array:
     """(..., D, A) and (..., D, B) places to their (..., A, B) distances."""
+    if first.dtype == np.float32:  # in which products would lose the short ones
+        return xp.sqrt(xp.square(first[..., None] - second[..., None, :]).sum(-3) + 1e-12)
     squares = matmul(first.mT, -2 * second)
     squares += xp.square(first).sum(-2)[..., None]
     squares += xp.square(second).sum(-2)[..., None, :]

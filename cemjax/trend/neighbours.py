@@ -79,10 +79,8 @@ class Neighbours(NamedTuple):
         shared = self.kernel.polynomial[0] / 2 - self.kernel.matern(lengths)
         covariance = self.kernel.matern(distances(offsets, offsets))
         covariance += self.kernel.line * gram(offsets) + shared[..., None] + shared[:, None]
-        # This outweighs float32's errors in the distances, which grow with the offsets.
-        signal, smooth = self.kernel.polynomial[0], self.kernel.polynomial[1]
-        noise += 1e-5 * diagonal(covariance) + 1e-6 * signal * (1 + 2 * xp.square(lengths))
-        noise += 3e-3 * (signal - smooth) * lengths
+        # This keeps it definite in float32.
+        noise += 1e-5 * diagonal(covariance) + 3e-6 * self.kernel.polynomial[0]
         level = y[:, :1]
         columns = xp.concatenate([xp.ones_like(y[..., :1]), y - level], -1)
         whitened = _whiten(covariance, noise, columns)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cemjax._backend import xp
 from cemjax._backend.hardware import bucket
 from cemjax._backend.linalg import add_diagonal, gram, inverse_cholesky, matmul, with_intercept
 from cemjax._backend.xp import Array
@@ -31,23 +30,22 @@ class Smooth(NamedTuple):
     def __call__(self, inputs: Array) -> Array:
         """(2 D, B) to (Dy, B)."""
         places = self.kernel.places(inputs)
-        if xp.on_device(places):  # in float32, products would lose the short distances
-            r = xp.sqrt(xp.square(self.centres[..., None] - places[:, None]).sum(0) + 1e-12)
-        else:
-            r = distances(self.centres, places)
-        bumps = self.kernel.matern(r)
+        bumps = self.kernel.matern(distances(self.centres, places))
         return matmul(self.heights, bumps) + matmul(self.line, with_intercept(places))
 
 
 def fit_smooth(settings: Settings, sample: Sample) -> tuple[Smooth, np.ndarray]:
     """The mean given rows in random order; and at each, the (Dy, N) mean without its group."""
+    # Without noise on their diagonal, these covariances need distances to the last digit.
+    from scipy.spatial.distance import cdist
+
     kernel, root = settings.kernel, settings.noise(sample) ** -0.5
     places = kernel.places(sample.inputs)
     centres = places[:, :MOST_CENTRES]
     n_centres, signal = centres.shape[1], kernel.polynomial[0]
 
     # Features whose coefficients are independent and standard, which makes this a ridge regression.
-    bumps = kernel.matern(distances(centres, places))
+    bumps = kernel.matern(cdist(centres.T, places.T))
     whitener = inverse_cholesky(
         add_diagonal(bumps[:, :n_centres], np.full(1, 1e-3 + 1e-8 * signal))
     )
