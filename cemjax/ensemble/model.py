@@ -142,8 +142,7 @@ class Ensemble(Labelled):
     def floats_per_row(self) -> int:
         *_, n_members, size, n_terms = self.members.components.gates.coefficients.shape
         of_members = n_members * (n_terms + self.projections.shape[-2] + 2 * size)
-        of_trend = 0 if self.guide is None else self.guide.trend.floats_per_row
-        return self.architecture.floats_per_row + of_members + of_trend
+        return self.architecture.floats_per_row + of_members
 
     @property
     def factor(self) -> Array:
@@ -151,11 +150,23 @@ class Ensemble(Labelled):
         remote = [] if self.guide is None else [self.guide.remote[None]]
         return jnp.concatenate([factors[self.kept], self.background[None], *remote])
 
+    def with_trend(self, x: Array) -> Array:
+        """(Dx, B) centred inputs, followed by the odds of the remote Gaussian and what is said."""
+        standard = self.whitening.x.standardize(x)
+        said, novelty = self.guide(standard, self.warp(standard))  # type: ignore[misc]
+        return jnp.concatenate([x, novelty[None], jax.lax.collapse(said, 0, 2)])
+
     def mixture_at(self, x: Array) -> tuple[Array, Array]:
+        """If there is a trend, `x` must come `with_trend`."""
+        x, novelty, said = jnp.split(x, [self.n_inputs, min(len(x), self.n_inputs + 1)])
         rows, shares = expand(self.whitening, self.warp, x), self.log_weights[:-1]
         inputs = matmul(self.projections[..., : len(rows)], rows[None])[self.members.view]
         if self.guide is not None:  # the members take the trend's sets of neighbours in turn
-            said, novelty = self.guide(self.whitening.x.standardize(x), rows[-len(x) :])
+            said = said.reshape(
+                len(self.guide.trend.neighbours.near),
+                self.projections.shape[-1] - len(rows),
+                x.shape[-1],
+            )
             own = said[np.arange(self.n_members) % len(said)]
             inputs += matmul(self.projections[self.members.view, :, len(rows) :], own)
         total, limit = jax.nn.logsumexp(shares), self.whitening.gate_limit
@@ -164,7 +175,7 @@ class Ensemble(Labelled):
         broad = jnp.broadcast_to(self.log_weights[-1], (1, x.shape[-1]))
         log_weights = jnp.concatenate([log_weights, broad])
         if self.guide is not None:
-            odds = jnp.maximum(novelty, 1e-20)[None]
+            odds = jnp.maximum(novelty, 1e-20)
             log_weights = jnp.concatenate([log_weights, jnp.log(odds)]) - jnp.log1p(odds)
         centres = jnp.repeat(mean[:, None], len(log_weights) - len(self.kept), 1)
         return log_weights, jnp.concatenate([means[:, self.kept], centres], 1)

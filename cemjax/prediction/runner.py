@@ -16,7 +16,6 @@ from cemjax._backend.programs import program
 from cemjax._backend.threads import in_parallel
 from cemjax._backend.trees import stays_on_device
 from cemjax.data.queries import Shape
-from cemjax.model.model import Predictor
 from cemjax.prediction.blocks import Outputs, block_builder
 from cemjax.prediction.frame import Frame
 
@@ -52,12 +51,28 @@ def evaluate(
     query: Query, model: Any, frame: Frame | None, rows: QueryRows, shared: tuple[Any, ...]
 ) -> Any:
     """The kernel's answers, with the shape of the rows in front; NumPy if the host may see them."""
-    profile, shape = hardware.current(), rows.shape
     # No kernel reads the link, whose bounds would force a compile for each table.
-    answer = partial(_answer, query, dataclasses.replace(model, link=None), frame, shared)
-    n_rows = math.prod(shape)
-    size = profile.block_rows(model.floats_per_row)
-    size = max(8, size >> (query.footprint.bit_length() - 1))
+    model = dataclasses.replace(model, link=None)
+    if (guide := getattr(model, "guide", None)) is not None:
+        # A trend costs far more than a kernel, so it is found once for each row of x.
+        inputs = QueryRows(rows.x, (), ())
+        rows = rows._replace(x=_run(None, model, None, inputs, (), guide.trend.floats_per_row))
+    return _run(query, model, frame, rows, shared, model.floats_per_row)
+
+
+def _run(
+    query: Query | None,
+    model: Any,
+    frame: Frame | None,
+    rows: QueryRows,
+    shared: Any,
+    floats_per_row: int,
+) -> Any:
+    """`query`; or without one, the model's `with_trend`."""
+    profile, shape = hardware.current(), rows.shape
+    answer, n_rows = partial(_answer, query, model, frame, shared), math.prod(shape)
+    size = profile.block_rows(floats_per_row)
+    size = max(8, size >> ((query.footprint if query else 1).bit_length() - 1))
     if stays_on_device(model, rows, shared):
         blocks = jax.tree.map(lambda leaf: _device_blocks(leaf, shape, min(size, n_rows)), rows)
         return _unblocked(answer(blocks), shape)
@@ -81,18 +96,20 @@ def evaluate(
 
 @program(maps=200, n_static=1)
 def _answer(
-    query: Query,
-    model: Predictor,
+    query: Query | None,
+    model: Any,
     frame: Frame | None,
     shared: tuple[Any, ...],
     blocks: QueryRows,
     n_blocks: Any = None,
 ) -> Array:
     """(K, ..., B) answers for (K, C, B) blocks, of which any after `n_blocks` are skipped."""
-    build = block_builder(model, query.outputs, frame)
+    build: Any = query and block_builder(model, query.outputs, frame)
 
     @jax.jit  # traced once, for its shapes and for its values
     def answer(block: QueryRows) -> Array:
+        if query is None:
+            return model.with_trend(block.x)
         return query.kernel(build(block.x, block.given), *block.values, *shared)
 
     def answer_or_skip(job: tuple[Array, QueryRows]) -> Array:

@@ -50,7 +50,14 @@ class Kernel(NamedTuple):
 def distances(first: Array, second: Array) -> Array:
     """(..., D, A) and (..., D, B) places to their (..., A, B) distances."""
     if first.dtype == np.float32:  # in which products would lose the short ones
-        return xp.sqrt(xp.square(first[..., None] - second[..., None, :]).sum(-3) + 1e-12)
+
+        def gaps(axis: Array) -> Array:
+            return xp.square(xp.slab(first, axis, -2).mT - xp.slab(second, axis, -2))
+
+        # XLA's CPU back end is far slower at one sum over all the axes.
+        return xp.sqrt(
+            xp.iterate(first.shape[-2] - 1, lambda k, total: total + gaps(k + 1), gaps(0) + 1e-12)
+        )
     squares = matmul(first.mT, -2 * second)
     squares += xp.square(first).sum(-2)[..., None]
     squares += xp.square(second).sum(-2)[..., None, :]
