@@ -10,6 +10,7 @@ from scipy import optimize
 
 import cemjax
 from cemjax import Prior
+from cemjax.fitting.solve import WORTHWHILE
 from cemjax.model import evidence
 
 
@@ -146,4 +147,5 @@ def test_the_form_of_the_table_does_not_matter(change, seed):
 def test_the_order_of_rows_does_not_matter(seed):
     (x, y), order = correlated(seed), np.random.default_rng(seed).permutation(400)
     first, second = cemjax.fit(0, x, y, 2, tol=1e-7), cemjax.fit(0, x[order], y[order], 2, tol=1e-7)
-    assert second.objective == pytest.approx(float(first.objective), abs=1e-4)
+    # A search keeps the plain run unless another beats it by this much.
+    assert second.objective == pytest.approx(float(first.objective), abs=WORTHWHILE / 400)

@@ -22,7 +22,7 @@ from cemjax.prediction.blocks import Block
 
 WIDTHS = 2 ** (np.array([-18, -15, -12, -9, -6, -4, -2, -1, 0, 1, 2]) / 4)
 
-COVERAGE = 0.89
+COVERAGE = 0.88
 """What 90% intervals should cover here. Members that are refitted on all rows cover a bit more."""
 
 
