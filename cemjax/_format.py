@@ -68,7 +68,7 @@ _GUIDE = {
     **_under("guide.trend.smooth", "S", _under("kernel", "", _KERNEL) | _SMOOTH),
     **_under("guide.trend.neighbours", "N", _under("kernel", "", _KERNEL) | _NEIGHBOURS),
     **_under("guide", "", {"shift": "X", "scale": "X", "blend": "2y", "low": "3", "high": "3"}),
-    **_under("guide", "", {"edge": "", "noise": "", "remote": "yy"}),
+    **_under("guide", "", {"edge": "", "noise": ""}),
 }
 _PULL = {"pull.agreement": "", "pull.contraction": ""}
 _ENSEMBLE = {

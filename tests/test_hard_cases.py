@@ -179,7 +179,7 @@ def test_an_ensemble_keeps_the_precision_of_a_line_over_many_decades(rng):
     inside = (x[2000:] < x[:2000].max(0) / 10).all(1)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", StrayRowWarning)
-        model = cemjax.fit_ensemble(0, x[:2000], y[:2000], effort=0.3, support=None).model
+        model = cemjax.fit_ensemble(0, x[:2000], y[:2000], effort=0.3).model
     errors = (cemjax.predict(model, x[2000:]).mean() - y[2000:])[inside]
     assert errors.std() < 0.02 * y[2000:][inside].std()
 

@@ -24,11 +24,11 @@ def megabytes(model: Any) -> float:
 
 
 def queries(model: Any, x: np.ndarray, y: np.ndarray, settings: Settings) -> Iterator[Row]:
-    p = cemjax.predict(model, x)
+    predict = partial(cemjax.predict, model, x)  # afresh, or all but one would be spared the trend
     runs: dict[str, Any] = {
-        "log_prob": partial(p.log_prob, y),
-        "mode": p.mode,
-        "region": p.highest_density_region,
+        "log_prob": lambda: predict().log_prob(y),
+        "mode": lambda: predict().mode(),
+        "region": lambda: predict().highest_density_region(),
     }
     timings = interleave(runs, settings.repeats)
     for name, timing in timings.items():

@@ -48,9 +48,9 @@ def take(tree: T, index: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def concatenate(trees: Sequence[T]) -> T:
-    """Join the leading axis of every leaf, on the host."""
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
+def concatenate(trees: Sequence[T], axis: int = 0) -> T:
+    """Join every leaf along `axis`, on the host."""
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *trees)
 
 
 def stack(trees: Iterable[T]) -> T:

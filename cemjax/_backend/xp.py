@@ -53,6 +53,13 @@ def iterate(count: int, body: Callable[[Any, T], T], carry: T) -> T:
     return functools.reduce(lambda carry, index: body(index, carry), range(count), carry)
 
 
+def only_if(is_needed: Any, function: Callable[[], T], otherwise: T) -> T:
+    """`function()`, for work that few data sets need; or else `otherwise`, of the same shapes."""
+    if on_device(is_needed):
+        return lax.cond(is_needed, function, lambda: otherwise)
+    return function() if is_needed else otherwise
+
+
 def stack_map(function: Callable[[Any], T], values: Any, traced: bool) -> T:
     """`lax.map`, or unless `traced`, a loop on the host."""
     if traced and len(values) > 1:

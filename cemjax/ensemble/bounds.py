@@ -75,7 +75,9 @@ class Output(NamedTuple):
         if may_be_heaped and self.is_heaped:
             return self.ends_at(least, heaped=True)
         if 0 < least - self.round_bound < self.quantile(0.99) - least:
-            return self.ends_at(self.round_bound, heaped=False)
+            # Noise that does not shrink towards the bound calls for an asymptote beyond it.
+            shifted = self.ends_at(self.round_bound, heaped=True)[1:] * may_be_heaped
+            return self.ends_at(self.round_bound, heaped=False) + shifted
         if len(values) <= 5 * DEPTH:
             return [End(-np.inf)]
         room = values[DEPTH] - least

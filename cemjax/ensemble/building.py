@@ -9,19 +9,18 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from cemjax._backend.keys import Key, read_key
-from cemjax._backend.progress import Tick, progress_bar
+from cemjax._backend.keys import read_key
+from cemjax._backend.progress import progress_bar
 from cemjax._backend.threads import one_blas_thread
 from cemjax._backend.trees import cast, stays_on_device, take
-from cemjax.data.checks import Data, distinct_rows, read_on_host
+from cemjax.data.checks import distinct_rows, read_on_host
 from cemjax.data.folds import number_groups
 from cemjax.data.packing import choose_origin
-from cemjax.data.targets import with_link
 from cemjax.ensemble import calibration, recipes
 from cemjax.ensemble.fitter import resized
-from cemjax.ensemble.links import LEAST_GAIN, candidate_links
+from cemjax.ensemble.latent import choose_latent
 from cemjax.ensemble.model import Ensemble
-from cemjax.ensemble.preparation import Setup, prepare
+from cemjax.ensemble.preparation import prepare
 from cemjax.ensemble.search import Trials
 from cemjax.fitting.loop import EMPTY
 from cemjax.fitting.reports import report_outliers
@@ -96,16 +95,18 @@ def fit_ensemble(
     if not isinstance(trend, bool | np.bool_):
         raise ValueError(f"trend must be True or False; got {trend!r}.")
     Architecture(4, data.n_inputs, data.n_outputs, LinearGates).check_limits()
-    distinct, group_of = distinct_rows(data), None
+    distinct, group_of, words = distinct_rows(data), None, read_key(key)
     if groups is not None:
         group_of = number_groups(data, groups)[0][distinct.numbers]
         group_of = np.unique(group_of, return_inverse=True)[1]
         if not group_of.any():
             raise ValueError("groups must have two or more labels, so that one can be held out.")
     with progress_bar(progress, "members") as tick, one_blas_thread(), np.errstate(all="ignore"):
-        data, setup, pilots = _best_link(distinct, support, group_of, trend, read_key(key), tick)
+        data, setup, pilots = choose_latent(
+            distinct, support, lambda rows: prepare(rows, group_of, trend, words.generator(), tick)
+        )
         report_outliers([data], choose_origin(data), setup.preprocessing.outliers)
-        fitter, guide = setup.guided()
+        fitter, guide = setup.fitter, setup.guide
         trials = Trials.of(fitter, recipes.others(fitter.largest, guide is not None)).after(pilots)
         shares = trials.shares(data.n_inputs)
         n_members = N_MEMBERS // (1 if data.n_rows < MANY_ROWS else 2)
@@ -125,32 +126,17 @@ def fit_ensemble(
         calibration.widened(fits.member, corrections.width, corrections.max_log_diagonal),
         fitter.shared.projections,
         np.log(weights),
-        np.diag(1 / corrections.background),
+        np.diag(1 / (calibration.BACKGROUND * corrections.errors)),
         setup.preprocessing.whitening.completed(),
         setup.warp,
         _carrying_weight(fits.counts),
-        guide,
+        guide and guide.no_noisier_than(corrections.errors),
     )
     model = Ensemble(*jax.device_put(cast(leaves, data.dtype)))
     columns = InputColumns(indicators=data.schema.indicators if data.schema else ())
     model = dataclasses.replace(model, columns=columns).labelled(data)
     held_out = float(corrections.log_likelihood + setup.log_jacobian)
     return EnsembleResult(model, held_out, sizes, weights[:-1])
-
-
-def _best_link(
-    data: Data, support: Any, group_of: np.ndarray | None, trend: bool, key: Key, tick: Tick
-) -> tuple[Data, Setup, Trials]:
-    """The rows in the latent y under which a few members score best when held out."""
-    tried: list[tuple[Data, Setup, Trials]] = []
-    scores = []
-    for link in candidate_links(data, support):
-        [latent] = with_link([data], link)
-        setup = prepare(latent, group_of, trend, key.generator(), tick)
-        pilots = Trials.of(setup.fitter, recipes.pilots(setup.fitter.largest))
-        scores.append(pilots.score() + setup.log_jacobian - LEAST_GAIN * len(tried))
-        tried.append((latent, setup, pilots))
-    return tried[np.argmax(scores)]
 
 
 def _carrying_weight(counts: np.ndarray) -> np.ndarray:

@@ -15,12 +15,16 @@ from cemjax._backend import xp
 from cemjax._backend.linalg import invert_lower, matmul
 from cemjax._backend.programs import program
 from cemjax._backend.threads import in_parallel
+from cemjax._backend.trees import concatenate
 from cemjax._backend.xp import Array
 from cemjax.data.rows import Rows
 from cemjax.ensemble.model import Member, pool
 from cemjax.prediction.blocks import Block
 
 WIDTHS = 2 ** (np.array([-18, -15, -12, -9, -6, -4, -2, -1, 0, 1, 2]) / 4)
+
+BACKGROUND = 5
+"""The deviation of the broad Gaussian, in typical errors."""
 
 COVERAGE = 0.88
 """What 90% intervals should cover here. Members that are refitted on all rows cover a bit more."""
@@ -39,7 +43,7 @@ class HeldOut(NamedTuple):
 class Calibration(NamedTuple):
     width: float
     max_log_diagonal: np.ndarray  # (Dy,)
-    background: np.ndarray  # (Dy,) deviations of the broad Gaussian
+    errors: np.ndarray  # (Dy,) typical ones, of the mean
     log_likelihood: float  # of the held-out rows
 
 
@@ -78,12 +82,12 @@ def _covered(block: Block, rows: Rows) -> Array:
 
 def calibrate(blocks: list[HeldOut], n_rows: float, max_log_diagonal: np.ndarray) -> Calibration:
     """The width under which held-out rows score well and fall in their intervals."""
-    rows = _joined([block.rows for block in blocks])
+    rows = concatenate([block.rows for block in blocks], -1)
     counts, total = rows.counts, rows.counts.sum()
 
     def scores(floor: np.ndarray) -> tuple[np.ndarray, ...]:
         ceiling = -np.log(floor).astype(rows.y.dtype)
-        return _joined(in_parallel(lambda block: _scores(block, ceiling), blocks))
+        return concatenate(in_parallel(lambda block: _scores(block, ceiling), blocks), -1)
 
     floor = np.exp(-max_log_diagonal)
     errors, log_density, covered = scores(floor)
@@ -92,7 +96,8 @@ def calibrate(blocks: list[HeldOut], n_rows: float, max_log_diagonal: np.ndarray
     if (is_exact := typical < floor / 2).any():
         _, log_density, covered = scores(floor := np.where(is_exact, floor * WIDTHS.min(), floor))
 
-    background = 5 * np.maximum(typical, floor)[:, None]
+    typical = np.maximum(typical, floor)
+    background = BACKGROUND * typical[:, None]
     broad = -(np.square(errors / background) / 2 + np.log(background * np.sqrt(2 * np.pi)))
     if rows.observed:  # an interval gets what lies within a deviation of its nearest point
         widths = rows.observed.below + rows.observed.above
@@ -103,8 +108,4 @@ def calibrate(blocks: list[HeldOut], n_rows: float, max_log_diagonal: np.ndarray
     miss = np.maximum(abs(covered @ counts / total - COVERAGE) - 0.1 / np.sqrt(total), 0)
     best = np.argmax(log_likelihood - 3 * abs(np.log2(WIDTHS)) / total - 50 * np.square(miss))
     score = log_likelihood[best] - np.log1p(1 / n_rows)
-    return Calibration(WIDTHS[best], -np.log(floor), background[:, 0], score)
-
-
-def _joined(blocks: list[Array]) -> Array:
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves, -1), *blocks)
+    return Calibration(WIDTHS[best], -np.log(floor), typical, score)

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from cemjax._backend import hardware, xp
-from cemjax._backend.trees import cast
+from cemjax._backend.trees import cast, take
 from cemjax._backend.xp import Array
 from cemjax.data.rows import Rows
 from cemjax.trend.learning import Sample
 from cemjax.trend.model import Trend, fit_trend
+from cemjax.trend.smooth import leave_one_out
 
 LIMIT = 10.0
 """A trend reads standard x and y as no further out than this. Experts read them as they are."""
@@ -39,8 +40,8 @@ class Guide(NamedTuple):
         blend: (2, Dy), the weights of the smooth mean and of the local one.
         low, high: (3,) the range of the logs over the training rows.
         edge, noise: where the neighbours are further off than `edge`, as the trend measures it, its
-            mean gains `noise` times the excess in variance.
-        remote: (Dy, Dy), the precision factor of the Gaussian that stands for that.
+            mean gains `noise` times the excess in variance. A remote Gaussian, as wide as y, stands
+            for that.
     """
 
     trend: Trend
@@ -51,7 +52,6 @@ class Guide(NamedTuple):
     high: Array
     edge: Array
     noise: Array
-    remote: Array
 
     @classmethod
     def fit(
@@ -69,9 +69,7 @@ class Guide(NamedTuple):
         rooted = zip(root * (means - rows.mean(means)[..., None]).swapaxes(0, 1), root * y)
         blend = np.transpose([nnls(both.T, own)[0] for both, own in rooted])
         edge, noise = np.quantile(np.exp(2 * logs[0]), 0.99), np.exp(2 * logs[1]).mean()
-        guide = cls(
-            trend, shift, scale, blend, logs.min(1), logs.max(1), edge, noise, np.eye(len(y))
-        )
+        guide = cls(trend, shift, scale, blend, logs.min(1), logs.max(1), edge, noise)
 
         said, width = guide._said(found), len(y)
         share = BLUR * (is_used.sum() + 16) / (group_of.max() + 1)
@@ -87,6 +85,15 @@ class Guide(NamedTuple):
         found = self.trend(inputs, jnp.exp(self.low[-1]) / 2 - 1e-5)
         excess = jnp.maximum(jnp.exp(2 * found[:, -3]).mean(0) - self.edge, 0)
         return jax.vmap(self._said)(found), self.noise * excess
+
+    def no_noisier_than(self, errors: np.ndarray) -> Self:
+        """For members with these (Dy,) typical errors. What only the trend misses is no noise."""
+        return self._replace(noise=np.minimum(self.noise, np.square(errors).mean()))
+
+    def smoother(self, rows: Rows) -> np.ndarray:
+        """The (N, N) map from y to each row's mean given the others, for rows as in `fit`."""
+        kernel = take(self.trend.smooth.kernel, 0)
+        return leave_one_out(kernel, _read(self.shift, self.scale, rows.x), rows.counts)
 
     def _said(self, found: Array) -> Array:
         smooth, local, nearest = xp.split(found[:-3], 3)

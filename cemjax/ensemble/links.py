@@ -5,25 +5,21 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from cemjax._backend.trees import cast
+from cemjax._backend.trees import cast, concatenate
 from cemjax.data.checks import Data
-from cemjax.data.targets import choose_link, usual_span, with_link
+from cemjax.data.targets import choose_link, with_link
 from cemjax.ensemble.bounds import End, Output
-from cemjax.model.noise import truncated
+from cemjax.ensemble.judge import Judge
 from cemjax.model.support import NO_KNEE, Link, Side, Support
-
-MOST_ROWS = 2000
-N_EM_STEPS = 15
 
 LEAST_GAIN = 0.005
 """Nats a row, beyond three in all, that a curve must gain; and so must each bound that it adds."""
 
 
-def candidate_links(data: Data, support: Any) -> list[Link | None]:
-    """The plainest link that keeps to the bounds, and any rival that held-out rows should judge."""
+def candidate_links(data: Data, support: Any, judge: Judge | None = None) -> list[Link | None]:
+    """The plainest link that keeps to the bounds, and any rival that the `judge` prefers."""
     declared = None
     if isinstance(support, Support):
         declared = choose_link([data], {"support": support})
@@ -33,7 +29,7 @@ def candidate_links(data: Data, support: Any) -> list[Link | None]:
     if declared is None and not isinstance(support, str):
         return [None]
 
-    judge = _Judge(data.map(lambda array: array[:: 1 + data.n_rows // MOST_ROWS]))
+    judge = judge or Judge.by_ridge(data)
     pairs = [
         _pair(data, k, declared and declared.select([k]), judge) for k in range(data.n_outputs)
     ]
@@ -41,7 +37,7 @@ def candidate_links(data: Data, support: Any) -> list[Link | None]:
     return [cast(_joined(links), data.dtype) for links in [*zip(*pairs)][: 1 + has_rival]]
 
 
-def _pair(data: Data, k: int, declared: Link | None, judge: "_Judge") -> tuple[Link, Link]:
+def _pair(data: Data, k: int, declared: Link | None, judge: Judge) -> tuple[Link, Link]:
     """The plainest link of output k, and its rival, which may be itself."""
     low, high = (end[:, k] for end in data.ends)
     output = Output.of(low, high, data.weights)
@@ -50,16 +46,20 @@ def _pair(data: Data, k: int, declared: Link | None, judge: "_Judge") -> tuple[L
     links = [
         link
         for index, ends in enumerate(itertools.product(lowers, uppers))
-        for link in _with_knees(_link(*ends, declared), output, may_be_straight=index == 0)
+        for link in _straightened(_link(*ends, declared), output, may_be_straight=index == 0)
     ]
     if declared is None and lowers[0].shift == uppers[0].shift == 0:
         # A logit bends every row, so its rival gives up a bound to be straight.
         lone = _link(lowers[0], End(np.inf), None)
-        return links[0], next(_with_knees(lone, output, may_be_straight=True))
+        return links[0], next(_straightened(lone, output, may_be_straight=True))
 
-    bounds = np.array([np.ravel(link.support.arrays(1)) for link in links])
-    n_changes = (bounds != bounds[0]).sum(1) + (np.arange(len(links)) > 0)
-    scores = [judge.score(k, link) for link in links] - n_changes * (LEAST_GAIN + 3 / len(judge.x))
+    bounds = np.array(
+        [[*link.support.arrays(1), link.lower.heaped, link.upper.heaped] for link in links]
+    )
+    n_changes = (bounds != bounds[0]).sum((1, 2)) + (np.arange(len(links)) > 0)
+    scores = [judge.score(k, link) for link in links] - n_changes * (
+        LEAST_GAIN + 3 / judge.data.n_rows
+    )
     return links[0], links[int(np.nan_to_num(scores, nan=-np.inf).argmax())]
 
 
@@ -72,7 +72,7 @@ def _link(lower: End, upper: End, declared: Link | None) -> Link:
     return Link(side(lower, -NO_KNEE), side(upper, NO_KNEE), support, censors, declared is None)
 
 
-def _with_knees(link: Link, output: Output, may_be_straight: bool) -> Iterator[Link]:
+def _straightened(link: Link, output: Output, may_be_straight: bool) -> Iterator[Link]:
     """A lone logarithm goes straight beyond the data; sooner, if it is only there for a bound."""
     if link.lower.curved == link.upper.curved:
         yield link
@@ -82,7 +82,7 @@ def _with_knees(link: Link, output: Output, may_be_straight: bool) -> Iterator[L
     at = link.beside(output.values[:1])
     asymptote = at.floor if sign > 0 else -at.ceiling
     distances = np.array([seen.quantile(level) for level in (0, 0.25, 1)]) - asymptote
-    distances = np.maximum(distances, 1e-4 * (distances[-1] or 1))
+    distances = np.maximum(distances, np.finfo(np.float32).eps * (distances[-1] or 1))
     for distance in distances if may_be_straight else distances[-1:]:
         side = getattr(link, name)._replace(knee=sign * np.log([distance]))
         yield dataclasses.replace(link, **{name: side})
@@ -93,39 +93,5 @@ def _joined(links: Sequence[Link]) -> Link | None:
     support = Support(*np.hstack([np.stack(link.support.arrays(1)) for link in links]))
     if support == Support():
         return None
-    sides = [(link.lower, link.upper) for link in links]
-    lower, upper = jax.tree.map(lambda *leaves: np.concatenate(leaves), *sides)
+    lower, upper = concatenate([(link.lower, link.upper) for link in links])
     return Link(lower, upper, support, any(link.censors for link in links), links[0].inferred)
-
-
-class _Judge:
-    """Compares links as Box and Cox compare powers: by a ridge regression in each latent y."""
-
-    def __init__(self, data: Data) -> None:
-        self.data = data
-        self.shares = shares = data.weights / data.weights.sum()
-        x = data.x / np.maximum(abs(data.x).max(0), 1e-300, dtype=np.float64)
-        x -= shares @ x
-        self.x = x = x / (np.sqrt(shares @ np.square(x)) + 1e-12)
-        ridge = (x.shape[1] / len(x)) ** 2 * np.eye(x.shape[1])
-        self.solver = np.linalg.solve((x.T * shares) @ x + ridge, x.T * shares)
-
-    def score(self, k: int, link: Link) -> float:
-        """The mean log-likelihood of output k, by EM where it is censored."""
-        low, high = (end[:, [k]].astype(np.float64) for end in self.data.ends)
-        span = (
-            None
-            if self.data.y_high is None
-            else usual_span(self.data._replace(y=low, y_high=high), link)
-        )
-        y, observed = jax.tree.map(np.ravel, link.observe(low, high, span))
-        y = y - self.shares @ y
-        unit = abs(y).max() or 1
-        y, below, above = (np.minimum(each / unit, 1e9) for each in (y, *observed[1:]))
-        is_exact, filled, variance = below + above == 0, y, 0.0
-        for _ in range(1 if is_exact.all() else N_EM_STEPS):
-            mean = self.shares @ filled + self.x @ (self.solver @ filled)
-            sd = np.sqrt(self.shares @ (np.square(filled - mean) + variance) + 1e-12)
-            log_mass, e, square = truncated((y - mean) / sd, below / sd, above / sd)
-            filled, variance = mean + sd * e, sd**2 * np.maximum(square - e**2, 0)
-        return self.shares @ (log_mass - is_exact * np.log(sd * unit) + observed.log_jacobian)

@@ -49,13 +49,13 @@ class MemberFit(NamedTuple):
 
     Attributes:
         counts: (M,) the rows that each component explains.
-        log_likelihood, squared_error: of the leading rows, which include those held out.
+        log_likelihood, errors: (N,) and (N, Dy), of the leading rows, among them those held out.
     """
 
     member: Member
     counts: Array
     log_likelihood: Array
-    squared_error: Array
+    errors: Array
 
 
 @program(maps=800, n_static=3)
@@ -69,9 +69,8 @@ def fit_members(
 def _fit_member(
     static: StaticOptions, n_scored: int, shared: SharedRows, spec: MemberSpec
 ) -> MemberFit:
-    is_used = (shared.fold_of != spec.fold) & (
-        jnp.arange(len(shared.fold_of), dtype=np.int32) < spec.n_rows
-    )
+    is_leading = jnp.arange(len(shared.fold_of), dtype=np.int32) < spec.n_rows
+    is_used = is_leading & (shared.fold_of != spec.fold)
     rows = through(shared.projections[spec.view], shared.rows, shared.gate_limit)
     rows = rows.replace(weights=jnp.where(is_used[None], rows.weights, 0))
     sample, one = rows.map(lambda leaf: leaf[:, :n_scored]), jnp.ones((), rows.y.dtype)
@@ -82,6 +81,6 @@ def _fit_member(
     terms = components.evaluate(sample)
     closed = close_gates(terms.far_counts)
     log_gates, means = components.mixture_at(sample.x, closed)
-    squared_error = jnp.square(sample.errors((jnp.exp(log_gates)[None] * means).sum(1))).sum(0)
+    errors = sample.errors((jnp.exp(log_gates)[None] * means).sum(1)).T
     member = Member(components, spec.view, closed)
-    return MemberFit(member, state.current.counts.max(0), terms.log_likelihood, squared_error)
+    return MemberFit(member, state.current.counts.max(0), terms.log_likelihood, errors)

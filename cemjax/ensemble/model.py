@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cemjax._backend import xp
-from cemjax._backend.linalg import matmul, with_intercept
+from cemjax._backend.linalg import identity_like, matmul, with_intercept
 from cemjax._backend.xp import Array
 from cemjax.ensemble.guide import Guide
 from cemjax.ensemble.warp import Warp
@@ -145,28 +145,30 @@ class Ensemble(Labelled):
         return self.architecture.floats_per_row + of_members
 
     @property
+    def trend_floats_per_row(self) -> int:
+        return 0 if self.guide is None else self.guide.trend.floats_per_row
+
+    @property
     def factor(self) -> Array:
         factors = jax.lax.collapse(self.members.components.experts.factor, 0, 2)
-        remote = [] if self.guide is None else [self.guide.remote[None]]
+        remote = [] if self.guide is None else [identity_like(self.background[None])]
         return jnp.concatenate([factors[self.kept], self.background[None], *remote])
 
     def with_trend(self, x: Array) -> Array:
         """(Dx, B) centred inputs, followed by the odds of the remote Gaussian and what is said."""
+        if self.guide is None:
+            return x
         standard = self.whitening.x.standardize(x)
-        said, novelty = self.guide(standard, self.warp(standard))  # type: ignore[misc]
+        said, novelty = self.guide(standard, self.warp(standard))
         return jnp.concatenate([x, novelty[None], jax.lax.collapse(said, 0, 2)])
 
     def mixture_at(self, x: Array) -> tuple[Array, Array]:
-        """If there is a trend, `x` must come `with_trend`."""
         x, novelty, said = jnp.split(x, [self.n_inputs, min(len(x), self.n_inputs + 1)])
         rows, shares = expand(self.whitening, self.warp, x), self.log_weights[:-1]
         inputs = matmul(self.projections[..., : len(rows)], rows[None])[self.members.view]
         if self.guide is not None:  # the members take the trend's sets of neighbours in turn
-            said = said.reshape(
-                len(self.guide.trend.neighbours.near),
-                self.projections.shape[-1] - len(rows),
-                x.shape[-1],
-            )
+            n_sets = len(self.guide.trend.neighbours.near)
+            said = said.reshape(n_sets, len(said) // n_sets, x.shape[-1])
             own = said[np.arange(self.n_members) % len(said)]
             inputs += matmul(self.projections[self.members.view, :, len(rows) :], own)
         total, limit = jax.nn.logsumexp(shares), self.whitening.gate_limit

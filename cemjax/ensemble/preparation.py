@@ -1,7 +1,8 @@
 """Everything that the members of one ensemble share: units, warp, shuffled rows and folds."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -42,7 +43,8 @@ class Setup(NamedTuple):
     """Rows that are ready for members, with zeros in the place of what any trend will say.
 
     Attributes:
-        standard: (Dx, N) inputs, and `group_of` (N,), in the order of the fitter's rows.
+        standard: (Dx, N) inputs, in the order of the fitter's rows.
+        numbers, group_of: (N,) the place of each of those rows in the data, and its group.
         log_jacobian: what the held-out rows' mean score gains in the user's units.
     """
 
@@ -50,27 +52,42 @@ class Setup(NamedTuple):
     preprocessing: Preprocessing
     warp: Warp
     standard: np.ndarray
+    numbers: np.ndarray
     group_of: np.ndarray
     log_jacobian: float
+    guide: Guide | None = None
 
-    def guided(self) -> tuple[MemberFitter, Guide | None]:
-        """The fitter with a trend, if there is a place for one."""
+    def guided(self) -> Self:
+        """With a trend, if there is a place for one."""
         fitter, n_inputs = self.fitter, len(self.standard)
         if fitter.architecture.n_inputs == n_inputs:
-            return fitter, None
+            return self
         padded = jax.tree.map(np.array, fitter.shared.rows)
         rows = padded.map(lambda leaf: leaf[:, : fitter.n_rows])
-        _, warped, said = np.split(rows.x, [1 + n_inputs, 1 + 2 * n_inputs])
         is_used = self.preprocessing.whitening.decorrelation.any(0)
-        both = rows.replace(x=np.concatenate([self.standard, warped]))
-        guide, said[:] = Guide.fit(both, is_used, self.group_of, fitter.rng)
+        guide, rows.x[1 + 2 * n_inputs :] = Guide.fit(
+            self._for_trend(), is_used, self.group_of, fitter.rng
+        )
         views = [
             *fitter.views,
             *(View.of(r, fitter.architecture, rows, n_inputs) for r in (Reads.TREND, Reads.BOTH)),
         ]
         projections = np.stack([view.projection for view in views])
         shared = fitter.shared._replace(rows=jax.device_put(padded), projections=projections)
-        return dataclasses.replace(fitter, shared=shared, views=views), guide
+        fitter = dataclasses.replace(fitter, shared=shared, views=views)
+        return self._replace(fitter=fitter, guide=guide)
+
+    def regression(self, n_rows: int) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        """The numbers of some rows, and the trend's map from any y of theirs to leave-out means."""
+        some = self.fitter.rng.permutation(self.fitter.n_rows)[:n_rows]
+        rows = self._for_trend().map(lambda leaf: leaf[:, some])
+        return self.numbers[some], self.guide.smoother(rows).__matmul__  # type: ignore[union-attr]
+
+    def _for_trend(self) -> Rows:
+        """The rows with standard inputs, and then warped ones."""
+        rows = self.fitter.shared.rows.map(lambda leaf: np.asarray(leaf)[:, : self.fitter.n_rows])
+        warped = rows.x[1 + len(self.standard) :][: len(self.standard)]
+        return rows.replace(x=np.concatenate([self.standard, warped]))
 
 
 def prepare(
@@ -108,7 +125,7 @@ def prepare(
         held = np.where(fold_of < N_FOLDS, rows.counts, 0)[:n_scored]
         log_jacobian += np.average(rows.observed.log_jacobian[0, :n_scored], weights=held)
         rest = rows.observed._replace(log_jacobian=0 * rows.observed.log_jacobian)
-        rows = rows.replace(observed=rest if data.is_coarse else None)
+        rows = rows.replace(observed=rest if any(map(np.any, rest[1:])) else None)
 
     views = [View.of(reads, architecture, rows, n_inputs) for reads in (Reads.PLAIN, Reads.WARPED)]
     shared = SharedRows(
@@ -118,7 +135,9 @@ def prepare(
         whitening.gate_limit,
     )
     fitter = MemberFitter(shared, views, architecture, n_rows, n_scored, rng, tick)
-    return Setup(fitter, preprocessing, warp, standard[:, numbers], group_of[order], log_jacobian)
+    return Setup(
+        fitter, preprocessing, warp, standard[:, numbers], numbers, group_of[order], log_jacobian
+    )
 
 
 def _shared_out(counts: np.ndarray, may_split: bool) -> tuple[np.ndarray, int]:

@@ -21,6 +21,15 @@ N_STACKING_STEPS = 25
 """Stopping EM early keeps weight on near-equal members, which a few held-out rows cannot rank."""
 
 
+class Scores(NamedTuple):
+    """How R recipes did on the N rows that were held out."""
+
+    log_likelihood: np.ndarray  # (R, N)
+    errors: np.ndarray  # (R, N, Dy)
+    y: np.ndarray  # (Dy, N)
+    counts: np.ndarray
+
+
 class Trials(NamedTuple):
     """R recipes, each fitted with each of F folds left out. Fits have axes (R, F)."""
 
@@ -37,27 +46,27 @@ class Trials(NamedTuple):
         fits = concatenate([earlier.fits, self.fits])
         return self._replace(recipes=earlier.recipes + self.recipes, fits=fits)
 
-    def _held_out(self) -> tuple[np.ndarray, ...]:
-        """The (R, N) log-likelihoods and squared errors of the held-out rows, and their weights."""
+    def held_out(self) -> Scores:
         shared = self.fitter.shared
         held = np.flatnonzero(shared.fold_of[: self.fitter.n_scored] < N_FOLDS)
-        scores = self.fits.log_likelihood, self.fits.squared_error
-        return *take(scores, np.s_[:, shared.fold_of[held], held]), np.asarray(shared.rows.counts)[
-            held
-        ]
+        own = take(
+            (self.fits.log_likelihood, self.fits.errors), np.s_[:, shared.fold_of[held], held]
+        )
+        rows = shared.rows.map(lambda leaf: np.asarray(leaf)[:, held])
+        return Scores(*own, rows.y, rows.counts)
 
     def score(self) -> float:
         """The mean held-out log-likelihood of the recipes together."""
-        scores, _, counts = self._held_out()
+        scores, _, _, counts = self.held_out()
         scores = np.fmax(scores, LOG_BACKGROUND_WEIGHT)  # so that no one row decides
         pooled = np.log(stack(scores, counts) @ np.exp(scores.astype(np.float64)))
         return float(np.average(pooled, weights=counts))
 
     def shares(self, n_inputs: int) -> np.ndarray:
         """The (R,) weights of the recipes."""
-        scores, errors, counts = self._held_out()
+        scores, errors, _, counts = self.held_out()
         # Likelihood hardly notices a member that is wild on a few rows, but the mean would.
-        errors = errors @ counts
+        errors = np.square(errors).sum(-1) @ counts
         sound = errors <= WORST_ERROR * np.nanmin(errors)
         shares = np.zeros(len(sound))
         shares[sound] = stack(scores[sound], counts)

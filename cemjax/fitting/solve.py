@@ -78,9 +78,11 @@ def _best_run(
         merit = merit - margin * np.arange(setup.n_runs, dtype=merit.dtype)
     state, origin = take(runs, merit.argmax())
     components = state.chosen.components
-    closed = xp.zeros_like(components.experts.coefficients[:, 0, 1:])
-    if is_traced(setup.sample) or setup.sample.x.far.any():
-        closed = _closed_gates(components, setup.sample)
+    closed = xp.only_if(
+        setup.sample.sum(setup.sample.x.far).any(),
+        lambda: _closed_gates(components, setup.sample),
+        xp.zeros_like(components.experts.coefficients[:, 0, 1:]),
+    )
     with np.errstate(all="ignore"):
         return finish(static, problem, state, closed), origin
 

@@ -55,13 +55,20 @@ class Predictor(Protocol):
         """What a simple query holds for each row of a block."""
 
     @property
+    def trend_floats_per_row(self) -> int:
+        """Likewise for `with_trend`; 0 if there is no trend."""
+
+    @property
     def factor(self) -> Array:
         """(M, Dy, Dy) lower-triangular U with U'U = Omega^-1, for standard y."""
 
     def encode(self, x: Any) -> np.ndarray: ...
 
+    def with_trend(self, x: Array) -> Array:
+        """(Dx, B) centred inputs, followed by what any trend says of them."""
+
     def mixture_at(self, x: Array) -> tuple[Array, Array]:
-        """(Dx, B) centred inputs to (M, B) log weights and (Dy, M, B) means of standard y."""
+        """Inputs `with_trend` to (M, B) log weights and (Dy, M, B) means of standard y."""
 
 
 class Labelled:
@@ -296,8 +303,15 @@ class Model(Labelled):
         return self.architecture.floats_per_row
 
     @property
+    def trend_floats_per_row(self) -> int:
+        return 0
+
+    @property
     def factor(self) -> Array:
         return self.experts.factor_of_gaussians
+
+    def with_trend(self, x: Array) -> Array:
+        return x
 
     def mixture_at(self, x: Array) -> tuple[Array, Array]:
         return self.experts.as_gaussians(

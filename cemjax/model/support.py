@@ -127,17 +127,15 @@ class Link:
         chosen = jax.tree.map(lambda leaf: readable(leaf)[..., index], self)
         return dataclasses.replace(chosen, support=support)
 
-    def beside(self, values: Array, axis: int = -1) -> "Map":
-        """The map in the rank and precision of `values`, whose outputs lie along `axis`."""
+    def beside(self, values: Array) -> "Map":
+        """The map in the rank and precision of `values`, whose outputs lie along its last axis."""
 
         def fitted(leaf: Array) -> Array:
             leaf = readable(leaf).astype(values.dtype)
             leaf = leaf if isinstance(leaf, np.ndarray) else jax.lax.stop_gradient(leaf)
             spare = (1,) * (values.ndim - leaf.ndim)
             leaf = leaf if values.ndim else leaf[0]
-            return leaf.reshape(
-                leaf.shape[:-1] + spare + leaf.shape[-1:] if axis else leaf.shape + spare
-            )
+            return leaf.reshape(leaf.shape[:-1] + spare + leaf.shape[-1:])
 
         bounds = self.support.arrays(self.lower.knee.shape[-1])
         low, high, step, lower, upper = jax.tree.map(fitted, (*bounds, self.lower, self.upper))
@@ -206,12 +204,8 @@ class Map:
 
     def _curve(self, z: Array) -> tuple[Array, Array]:
         """y and log dy/dz, between the knees."""
-        floor, ceiling, lower, upper = (
-            self.floor,
-            self.ceiling,
-            self.lower.curved,
-            self.upper.curved,
-        )
+        floor, ceiling = self.floor, self.ceiling
+        lower, upper = self.lower.curved, self.upper.curved
         both = lower & upper
         from_floor = xp.where(both, z < 0, lower)
         exponent = xp.where(self.is_curved, xp.where(from_floor, z, -z), 0)

@@ -84,10 +84,6 @@ class Frame:
         return within_reach((latent - self.shift) / self.scale)
 
     @property
-    def step(self) -> Array:
-        return self.map.step
-
-    @property
     def walls(self) -> tuple[Array, Array]:
         low, high = map(self.standard, self.map.walls)
         return low, high

@@ -73,11 +73,8 @@ class _Nodes(NamedTuple):
 
 def _nodes(block: Block) -> _Nodes:
     """The lowest values exactly, then Gauss-Legendre nodes, then all that lies above them."""
-    frame, means, deviations = (
-        block.frame.in_rank(4),
-        block.means[:, None],
-        block.deviations[:, None],
-    )
+    frame, step = block.frame.in_rank(4), block.frame.map.step[:, None, None, None]
+    means, deviations = block.means[:, None], block.deviations[:, None]
 
     def column(values: np.ndarray) -> np.ndarray:
         return values.astype(means.dtype)[None, :, None, None]
@@ -87,8 +84,8 @@ def _nodes(block: Block) -> _Nodes:
     reach, start = lax.stop_gradient((reach, means - reach * deviations))
     ends = jnp.maximum(start, frame.walls[0] - 1), means + reach * deviations
     first, last = frame.seen(lax.stop_gradient(jnp.stack(ends)))
-    lowest = first + frame.step * column(np.arange(N_NODES if block.frame.has_grid else 1))
-    edges = jnp.where(frame.step > 0, frame.at_most(lowest), jnp.maximum(start, frame.walls[0]))
+    lowest = first + step * column(np.arange(N_NODES if block.frame.has_grid else 1))
+    edges = jnp.where(step > 0, frame.at_most(lowest), jnp.maximum(start, frame.walls[0]))
     edges = jnp.clip((edges - means) / deviations, -reach, reach)
     bottom = edges[:, -1:]
     top = jnp.clip((frame.walls[1] - means) / deviations, bottom, reach)
@@ -106,7 +103,7 @@ def _nodes(block: Block) -> _Nodes:
         joined(lowest, frame.smooth(means + deviations * scores), last),
         all_masses / all_masses.sum(1, keepdims=True),
         joined(edges, scores, top),
-        masses.sum(1, keepdims=True) * jnp.square(frame.step) / 12,
+        masses.sum(1, keepdims=True) * jnp.square(step) / 12,
     )
 
 
@@ -167,7 +164,7 @@ def crps(block: Block, y: Array) -> Array:
         average = jnp.clip(rise / jnp.where(run > 0, run, 1), signed[:-1], signed[1:])
         squares = jnp.square(average - side) + jnp.square(change) / 12
         if cell:  # within one step, F is level
-            is_level = width < 1.5 * frame.step[None]
+            is_level = width < 1.5 * frame.map.step[None]
             squares = jnp.where(is_level, jnp.square(2 * cell[0][:-1] - 1 - side), squares)
         return (width * squares).sum(0) / 4
 
@@ -198,7 +195,7 @@ class Cells(NamedTuple):
         block = lax.stop_gradient(block)
         frame = block.frame.in_rank(2)
         last = frame.seen(_covering(block, frame, N_CELLS))
-        step = jnp.where(frame.step > 0, frame.step, 1)[None]
+        step = jnp.where(frame.map.step > 0, frame.map.step, 1)[None]
         counts = jnp.round(jnp.diff(last, axis=0, prepend=last[:1] - step) / step)
         below = lax.map(block.cdf, jax.vmap(frame.at_most)(last))
         masses = jnp.where(counts > 0, jnp.diff(below, axis=0, prepend=0.0), 0)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial, wraps
 from typing import Any, Self
 
 import jax
@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from cemjax._backend.keys import read_key
 from cemjax._backend.linalg import gram
 from cemjax._backend.programs import program
-from cemjax._backend.trees import stays_on_device
+from cemjax._backend.trees import is_traced, stays_on_device
 from cemjax.data.queries import (
     Shape,
     centred,
@@ -35,7 +35,7 @@ from cemjax.model.whitening import Scaling
 from cemjax.prediction import linked, modes, moments, quantiles, regions, sampling, unscaling
 from cemjax.prediction.blocks import Outputs, factors, link_of, scaling_of
 from cemjax.prediction.frame import Frame
-from cemjax.prediction.runner import Query, QueryRows, evaluate
+from cemjax.prediction.runner import Query, QueryRows, evaluate, with_trend
 from cemjax.tables.columns import find_columns
 from cemjax.tables.frames import Indexes
 
@@ -73,6 +73,18 @@ def by_component(model: Predictor, shares: Array) -> Array:
     return shares.reshape(*shares.shape[:-1], architecture.n_components, len(LADDER)).sum(-1)
 
 
+def _remembered(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Like `functools.cached_property`, but keeps no tracer, which could outlive its trace."""
+
+    @wraps(method)
+    def recall(self: Any) -> Any:
+        known, name = vars(self), method.__name__
+        value = known[name] if name in known else method(self)
+        return value if is_traced(value) else known.setdefault(name, value)
+
+    return recall
+
+
 @partial(
     jax.tree_util.register_dataclass,
     data_fields=["_model", "_x", "_given"],
@@ -84,9 +96,9 @@ def by_component(model: Predictor, shares: Array) -> Array:
 class Mixture:
     """One Gaussian mixture in y for each row of x. `predict` makes it.
 
-    It holds only the model and the rows, and each query works through them in blocks. Below, "..."
-    is `shape`, and the Dy axes are absent if y was flat. Results are JAX arrays, except that an
-    eager call returns NumPy float64 where y's shift or scale is beyond float32.
+    It holds the model, the rows and any trend at them; each query works through those in blocks.
+    Below, "..." is `shape`, and the Dy axes are absent if y was flat. Results are JAX arrays,
+    except that an eager call returns NumPy float64 where y's shift or scale is beyond float32.
 
     If the model has a support, the Gaussians are over a latent y, and so are `means` and
     `covariances`. Every other answer is about the user's y.
@@ -292,7 +304,9 @@ class Mixture:
     ) -> Any:
         require_single(self._model)
         query = Query(kernel, self._outputs, footprint)
-        return evaluate(query, self._model, frame, QueryRows(self._x, self._given, values), shared)
+        return evaluate(
+            query, self._model, frame, QueryRows(self._inputs, self._given, values), shared
+        )
 
     def _quantiles(self, tail: Any, side: Any) -> Any:
         return self._evaluate(quantiles.quantile, self._in_front(tail), self._in_front(side))
@@ -349,7 +363,13 @@ class Mixture:
         require_single(self._model)
         return link_of(self._model, self._outputs.kept)
 
-    @cached_property
+    @property
+    @_remembered
+    def _inputs(self) -> Any:
+        return with_trend(self._model, self._x)
+
+    @property
+    @_remembered
     def _frame(self) -> Any:
         return self._link and Frame.of(self._link, self._scaling)
 

@@ -33,7 +33,7 @@ def mode(block: Block) -> Array:
     sharp = block = block._replace(frame=frame)
     if frame.has_grid:
         # A value's probability is nearly the density of a mixture that is wider by the rounding.
-        widths = jnp.hypot(block.deviations[..., 0].T, frame.step.T / 12**0.5)
+        widths = jnp.hypot(block.deviations[..., 0].T, frame.map.step.T / 12**0.5)
         root = widths[..., None] * jnp.eye(len(block.means), dtype=widths.dtype)[None]
         block = block._replace(root=root, factor=invert_lower(root))
     low, high = frame.walls

@@ -16,6 +16,7 @@ from cemjax._backend.programs import program
 from cemjax._backend.threads import in_parallel
 from cemjax._backend.trees import stays_on_device
 from cemjax.data.queries import Shape
+from cemjax.model.model import Predictor
 from cemjax.prediction.blocks import Outputs, block_builder
 from cemjax.prediction.frame import Frame
 
@@ -34,6 +35,14 @@ class Query(NamedTuple):
     outputs: Outputs
     footprint: int = 1
 
+    def block_rows(self, model: Predictor) -> int:
+        size = hardware.current().block_rows(model.floats_per_row)
+        return max(8, size >> (self.footprint.bit_length() - 1))
+
+    def bind(self, model: Predictor, frame: Frame | None, shared: Any) -> Callable[[Any], Array]:
+        build = block_builder(model, self.outputs, frame)
+        return lambda block: self.kernel(build(block.x, block.given), *block.values, *shared)
+
 
 class QueryRows(NamedTuple):
     """What differs from row to row: arrays of shape (..., C) whose leading axes broadcast."""
@@ -47,32 +56,34 @@ class QueryRows(NamedTuple):
         return np.broadcast_shapes(*(leaf.shape[:-1] for leaf in jax.tree.leaves(self)))
 
 
+class _Trend:
+    """In place of a `Query`: the inputs, followed by what the model's trend says of them."""
+
+    def block_rows(self, model: Predictor) -> int:
+        return hardware.current().block_rows(model.trend_floats_per_row)
+
+    def bind(self, model: Predictor, *_: Any) -> Callable[[QueryRows], Array]:
+        return lambda block: model.with_trend(block.x)
+
+
+_TREND = _Trend()
+
+
+def with_trend(model: Predictor, x: Any) -> Any:
+    """The `x` that `evaluate` takes. A trend costs far more than a kernel, so it is found apart."""
+    return (
+        evaluate(_TREND, model, None, QueryRows(x, (), ()), ()) if model.trend_floats_per_row else x
+    )
+
+
 def evaluate(
-    query: Query, model: Any, frame: Frame | None, rows: QueryRows, shared: tuple[Any, ...]
+    query: Query | _Trend, model: Any, frame: Frame | None, rows: QueryRows, shared: tuple[Any, ...]
 ) -> Any:
     """The kernel's answers, with the shape of the rows in front; NumPy if the host may see them."""
     # No kernel reads the link, whose bounds would force a compile for each table.
     model = dataclasses.replace(model, link=None)
-    if (guide := getattr(model, "guide", None)) is not None:
-        # A trend costs far more than a kernel, so it is found once for each row of x.
-        inputs = QueryRows(rows.x, (), ())
-        rows = rows._replace(x=_run(None, model, None, inputs, (), guide.trend.floats_per_row))
-    return _run(query, model, frame, rows, shared, model.floats_per_row)
-
-
-def _run(
-    query: Query | None,
-    model: Any,
-    frame: Frame | None,
-    rows: QueryRows,
-    shared: Any,
-    floats_per_row: int,
-) -> Any:
-    """`query`; or without one, the model's `with_trend`."""
-    profile, shape = hardware.current(), rows.shape
+    profile, shape, size = hardware.current(), rows.shape, query.block_rows(model)
     answer, n_rows = partial(_answer, query, model, frame, shared), math.prod(shape)
-    size = profile.block_rows(floats_per_row)
-    size = max(8, size >> ((query.footprint if query else 1).bit_length() - 1))
     if stays_on_device(model, rows, shared):
         blocks = jax.tree.map(lambda leaf: _device_blocks(leaf, shape, min(size, n_rows)), rows)
         return _unblocked(answer(blocks), shape)
@@ -96,7 +107,7 @@ def _run(
 
 @program(maps=200, n_static=1)
 def _answer(
-    query: Query | None,
+    query: Query | _Trend,
     model: Any,
     frame: Frame | None,
     shared: tuple[Any, ...],
@@ -104,13 +115,7 @@ def _answer(
     n_blocks: Any = None,
 ) -> Array:
     """(K, ..., B) answers for (K, C, B) blocks, of which any after `n_blocks` are skipped."""
-    build: Any = query and block_builder(model, query.outputs, frame)
-
-    @jax.jit  # traced once, for its shapes and for its values
-    def answer(block: QueryRows) -> Array:
-        if query is None:
-            return model.with_trend(block.x)
-        return query.kernel(build(block.x, block.given), *block.values, *shared)
+    answer = jax.jit(query.bind(model, frame, shared))  # traced once, for shapes and for values
 
     def answer_or_skip(job: tuple[Array, QueryRows]) -> Array:
         index, block = job

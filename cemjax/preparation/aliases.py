@@ -17,9 +17,18 @@ def find_aliases(
 
     x is standard, and `is_dummy` says which inputs have two values and are not ignored.
     """
+    none = np.zeros((architecture.n_gate_terms, 3), sample.y.dtype)
+    if not architecture.gate_terms[0].any():
+        return none
+    return xp.only_if(
+        is_dummy.any(), lambda: _find(architecture, sample, sum_over_rows, is_dummy), none
+    )
+
+
+def _find(
+    architecture: Architecture, sample: Rows, sum_over_rows: Callable[..., Array], is_dummy: Array
+) -> Array:
     i, j = architecture.gate_terms
-    if not i.any() or not (xp.on_device(is_dummy) or is_dummy.any()):
-        return np.zeros((len(i), 3), sample.y.dtype)
     read = architecture.columns.among(architecture.n_inputs)[1][: i.max()]
     low, high = sample.min(sample.x[read]), sample.max(sample.x[read])
     is_product, i, j = i > 0, np.maximum(i - 1, 0), np.where(i > 0, j - 1, 0)

@@ -63,12 +63,16 @@ def _reach(sample: Rows, distance: Array) -> Array:
     moved = distance > 0
     typical = xp.exp(sample.sum(xp.log(xp.where(moved, distance, 1))) / sample.sum(moved))
     reach = 4 * GAP * typical
-    if not xp.on_device(distance) and not (distance > reach[:, None]).any():
-        reach = xp.maximum(reach, GAP * distance.max(-1))  # which is where the steps would end
-    else:
-        reach = xp.iterate(
-            4, lambda _, r: xp.maximum(r, GAP * sample.max(distance, distance <= r[:, None])), reach
-        )
+
+    def pushed(_: Array, reach: Array) -> Array:
+        return xp.maximum(reach, GAP * sample.max(distance, distance <= reach[:, None]))
+
+    widest = sample.max(distance)
+    reach = xp.only_if(
+        (widest > reach).any(),
+        lambda: xp.iterate(4, pushed, reach),
+        xp.maximum(reach, GAP * widest),
+    )
     inside = xp.where(distance <= reach[:, None], distance / reach[:, None], 0)
     deviation = reach * xp.sqrt(sample.mean(xp.square(inside)))
     is_input = np.arange(len(reach)) < len(sample.x)

@@ -120,17 +120,23 @@ def rounding_variance(sample: Rows, line: LinearFit) -> Array:
         values, exact = xp.take(y, k, 0)[None], xp.take(is_exact, k, 0)
 
         def probe(among: Array) -> tuple[Array, Array]:
-            """(P, N) which rows tie with each of P drawn from `among`; and the least step."""
+            """(P, N) distances from each of P values drawn from `among`, and which are ties."""
             drawn = sample.draw(values, xp.where(among, sample.counts, 0), levels)
             distance = abs(values - drawn.T)
-            is_same = (distance <= 8 * np.finfo(y.dtype).eps) & exact[None]
-            step = sample.min(distance, ~is_same & exact[None]).min()
-            return is_same, xp.where(sample.sum(among) > 0, step, np.inf)
+            return distance, (distance <= 8 * np.finfo(y.dtype).eps) & exact[None]
 
-        is_same, step = probe(exact)
-        step = xp.minimum(step, probe(exact & ~is_same.any(0))[1])
+        def least_step(among: Array) -> Array:
+            distance, is_same = probe(among)
+            step = sample.min(distance, ~is_same & exact[None]).min()
+            return xp.where(sample.sum(among) > 0, step, np.inf)
+
+        def variance() -> Array:
+            step = xp.minimum(least_step(exact), least_step(exact & ~is_same.any(0)))
+            return xp.where(xp.isfinite(step), tied * xp.square(step) / 12, 0)
+
+        _, is_same = probe(exact)
         tied = (sample.sum(is_same) >= 2).mean(dtype=y.dtype)
-        return xp.where(xp.isfinite(step), tied * xp.square(step) / 12, 0)
+        return xp.only_if(tied > 0, variance, tied)
 
     each = xp.stack_map(of_output, np.arange(len(y), dtype=np.int32), xp.on_device(y))
     # Rounding is part of what any fit leaves over, so it cannot exceed what the line leaves.

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from cemjax._backend import xp
-from cemjax._backend.trees import add
+from cemjax._backend.trees import add, concatenate
 from cemjax._backend.xp import Array
 from cemjax.data.checks import Data
 from cemjax.data.rows import Rows
@@ -73,7 +73,7 @@ def summarize(map_chunks: MapChunks) -> DataSummary:
     for chunk in map_chunks(lambda chunk: chunk):
         parts.append(_sample_of(chunk, n_earlier, extent.n_rows))
         n_earlier += (chunk.counts > 0).sum(dtype=np.int32)
-    sample = parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: np.hstack(a), *parts)
+    sample = parts[0] if len(parts) == 1 else concatenate(parts, -1)
     scale = xp.where(extent.weight > 0, extent.weight / sample.sum(), 0).astype(
         sample.weights.dtype
     )

@@ -137,6 +137,7 @@ class Starter(NamedTuple):
         return (numbers == last) & (last > 0) & (self.far.sum() > 0)
 
     def _with_far(self, start: Components, is_last: Array) -> Components:
-        if not xp.on_device(is_last) and not is_last.any():
-            return start
-        return _with_last(start, from_far_rows(self.architecture, self.far, self.line), is_last)
+        def replaced() -> Components:
+            return _with_last(start, from_far_rows(self.architecture, self.far, self.line), is_last)
+
+        return xp.only_if(is_last.any(), replaced, start)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from cemjax._backend import xp
@@ -37,14 +38,20 @@ class Kernel(NamedTuple):
         places = first * plain + second * warped
         return places + matmul(self.turn, plain + warped) if self.turn.size else places
 
-    def matern(self, r: Array) -> Array:
+    def matern(self, r: Array, decay: Array = None) -> Array:
+        """At distances `r`, given `decayed(r)` if that is at hand."""
         constant, linear, square = self.polynomial
         values = r * square  # NumPy would take fresh memory for each step of one expression
         values += linear
         values *= r
         values += constant
-        values *= xp.exp(-r)
+        values *= decayed(r) if decay is None else decay
         return values
+
+
+def decayed(r: Array) -> Array:
+    """exp(-r)."""
+    return jnp.exp(-r) if xp.on_device(r) else np.exp(values := -r, out=values)
 
 
 def distances(first: Array, second: Array) -> Array:
@@ -58,7 +65,7 @@ def distances(first: Array, second: Array) -> Array:
         return xp.sqrt(
             xp.iterate(first.shape[-2] - 1, lambda k, total: total + gaps(k + 1), gaps(0) + 1e-12)
         )
-    squares = matmul(first.mT, -2 * second)
-    squares += xp.square(first).sum(-2)[..., None]
-    squares += xp.square(second).sum(-2)[..., None, :]
-    return xp.sqrt(xp.maximum(squares, 1e-12))
+    lengths = [xp.square(each).sum(-2, keepdims=True) for each in (first, second)]
+    left = xp.concatenate([first, lengths[0], xp.ones_like(lengths[0])], -2)
+    right = xp.concatenate([-2 * second, xp.ones_like(lengths[1]), lengths[1]], -2)
+    return xp.sqrt(xp.maximum(matmul(left.mT, right), 1e-12))

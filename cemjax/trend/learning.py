@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cemjax._backend.linalg import diagonal, gram, inverse_cholesky, log_determinant
-from cemjax.trend.kernel import MATERN, Kernel, distances
+from cemjax._backend.linalg import diagonal, inverse_cholesky, log_determinant
+from cemjax.trend.kernel import MATERN, Kernel, decayed, distances
 
 N_STEPS = 16
 
@@ -86,31 +86,37 @@ def loss(settings: Settings, blocks: Sample) -> tuple[float, Settings]:
     )
     places = kernel.places(inputs)
     r = distances(places, places)
-    covariance = kernel.matern(r)
-    covariance += gram(kernel.line**0.5 * places)
+    covariance = kernel.matern(r, decay := decayed(r))
+    covariance += places.mT @ (kernel.line * places)
     diagonal(covariance)[...] += 1 / np.maximum(blocks.weights, 1 / ABSENT)
-    same = blocks.groups[:, None] == blocks.groups[..., None]
-    has_groups = (same & is_present & is_present.mT).sum() > sizes.sum()
-    if has_groups:
-        covariance[same] += variances[4]
+    same = _in_one_group(blocks)
+    covariance[same] += variances[4]
     whitener = inverse_cholesky(covariance)
-    slope = gram(whitener)
+    slope = np.matmul(whitener.mT, whitener, out=covariance)  # fresh memory costs more than a sum
     pulls = y @ slope
     squares = (y * pulls).sum(-1, keepdims=True) + 1e-8 * sizes
     value = (sizes * np.log(squares)).mean(1).sum() / 2 - log_determinant(whitener).sum()
 
     # Twice the gradient in the covariance; and from it, in each pair's half squared distance.
-    slope -= gram(pulls * np.sqrt(sizes / y.shape[1] / squares))
-    along, of_groups = places @ slope, slope[same].sum() * has_groups
-    slope *= np.exp(-r)
-    first = slope * r
+    slope -= np.einsum("kya,kyb->kab", pulls, pulls * sizes / y.shape[1] / squares, out=whitener)
+    along, of_groups = places @ slope, slope[same].sum()
+    slope *= decay
+    first, lifted = np.multiply(slope, r, out=decay), np.concatenate([is_present, places], 1)
     moments = slope.sum(), first.sum(), np.vdot(first, r)
     constant, linear, square = kernel.polynomial
-    slope *= (constant - linear) / np.maximum(r, 1e-5) + (linear - 2 * square)
-    slope += square * first
-    of_places = places @ slope - places * slope.sum(-2, keepdims=True) + kernel.line * along
+    sums = (constant - linear) * lifted @ np.divide(slope, r, out=r)
+    sums += (linear - 2 * square) * lifted @ slope + square * lifted @ first
+    of_places = sums[:, 1:] - places * sums[:, :1] + kernel.line * along
     of_variances = variances * np.r_[MATERN @ moments, np.vdot(along, places), of_groups] / 2
     return value, Settings(of_variances, *_pulled_back(settings, inputs, of_places))
+
+
+def _in_one_group(blocks: Sample) -> Any:
+    """An index of the pairs of rows that share a group; of none, if no two rows do."""
+    is_present = blocks.weights > 0
+    if np.bincount(blocks.groups[is_present]).max() == 1:
+        return np.s_[:0]
+    return blocks.groups[:, None] == blocks.groups[..., None]
 
 
 def _pulled_back(settings: Settings, inputs: np.ndarray, of_places: np.ndarray) -> tuple[Any, Any]:

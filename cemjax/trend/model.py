@@ -28,7 +28,11 @@ MOST_ROWS = 16384
 TIE_BREAK = 1e-4
 """Noise in the stored inputs. Among rows that are equally near, chance then picks, not rounding."""
 
-MOST_TURNED = FEW_INPUTS = 32
+MOST_TURNED = 32
+"""Inputs beyond which a turn has more numbers than a block has rows to learn them from."""
+
+FEW_INPUTS = 32
+"""With more, a kernel needs all the rows that it can be given."""
 
 
 class Trend(NamedTuple):

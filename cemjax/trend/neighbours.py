@@ -50,9 +50,8 @@ class Neighbours(NamedTuple):
         places = kernel.places(sample.inputs)
         axes = np.linalg.eigh(np.atleast_2d(np.cov(places, bias=True)))[1].T[-N_AXES:]
         tree, rows = grow(leading := axes @ places, LEAF_ROWS)
-        middles = (leading[:, rows] * (rows >= 0)).sum(-1).T / np.maximum((rows >= 0).sum(1), 1)[
-            :, None
-        ]
+        sizes = np.maximum((rows >= 0).sum(1, keepdims=True), 1)
+        middles = (leading[:, rows] * (rows >= 0)).sum(-1).T / sizes
         _, near = KDTree(middles).query(middles, range(1, 1 + min(N_NEAR, len(rows))))
         noise = np.where(rows < 0, ABSENT, settings.noise(sample)[rows])
         stored = places[:, rows].swapaxes(0, 1), sample.y.T[rows], noise

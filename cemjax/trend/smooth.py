@@ -5,12 +5,23 @@ from typing import NamedTuple
 import numpy as np
 
 from cemjax._backend.hardware import bucket
-from cemjax._backend.linalg import add_diagonal, gram, inverse_cholesky, matmul, with_intercept
+from cemjax._backend.linalg import (
+    add_diagonal,
+    diagonal,
+    gram,
+    inverse_cholesky,
+    invert_definite,
+    matmul,
+    with_intercept,
+)
 from cemjax._backend.xp import Array
 from cemjax.trend.kernel import Kernel, distances
 from cemjax.trend.learning import Sample, Settings
 
 MOST_CENTRES = 1024
+
+LEVEL = 1e4
+"""The variance of a trend's constant term, which leaves it nearly free."""
 
 
 class Smooth(NamedTuple):
@@ -45,14 +56,17 @@ def fit_smooth(settings: Settings, sample: Sample) -> tuple[Smooth, np.ndarray]:
     n_centres, signal = centres.shape[1], kernel.polynomial[0]
 
     # Features whose coefficients are independent and standard, which makes this a ridge regression.
-    bumps = kernel.matern(cdist(centres.T, places.T))
-    whitener = inverse_cholesky(
-        add_diagonal(bumps[:, :n_centres], np.full(1, 1e-3 + 1e-8 * signal))
-    )
-    scales = np.sqrt(np.r_[1e4, np.full(len(places), kernel.line)])[:, None]
-    features = np.concatenate([whitener @ bumps, scales * with_intercept(places)]) * root
+    among = kernel.matern(cdist(centres.T, centres.T))
+    whitener = inverse_cholesky(add_diagonal(among, np.full(1, 1e-3 + 1e-8 * signal)))
+    scales = np.sqrt(np.r_[LEVEL, np.full(len(places), kernel.line)])[:, None]
+    features = np.empty((n_centres + len(scales), len(root)))
+    features[n_centres:] = scales * with_intercept(places)
+    for rows in (np.s_[:, start : start + 256] for start in range(0, len(root), 256)):
+        features[:n_centres][rows] = kernel.matern(cdist(centres.T, places[rows].T))
+    _premultiply(whitener, features[:n_centres])
+    features *= root
     solver = inverse_cholesky(add_diagonal(gram(features.T), np.ones(1)))
-    leverage, y = solver @ features, sample.y * root
+    leverage, y = _premultiply(solver, features), sample.y * root
     projected = y @ leverage.T
     left_out = _without_groups(leverage, y - projected @ leverage, sample.groups)
 
@@ -60,6 +74,22 @@ def fit_smooth(settings: Settings, sample: Sample) -> tuple[Smooth, np.ndarray]:
     padding = (0, 0), (0, bucket(n_centres) - n_centres)
     padded = (np.pad(each, padding) for each in (centres, heights @ whitener))
     return Smooth(kernel, next(padded), next(padded), line * scales.T), sample.y - left_out / root
+
+
+def leave_one_out(kernel: Kernel, inputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The (N, N) map from y to the mean at each of the (2 D, N) `inputs`, given the others."""
+    places = kernel.places(inputs.astype(np.float64))
+    covariance = kernel.matern(distances(places, places)) + kernel.line * gram(places) + LEVEL
+    precision = invert_definite(add_diagonal(covariance, 1 / weights))
+    return np.eye(len(weights)) - precision / diagonal(precision)[:, None]
+
+
+def _premultiply(lower: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`lower @ values` in place, skipping most of the zeros above the diagonal."""
+    for start in reversed(range(0, len(lower), 128)):
+        stop = start + 128
+        values[start:stop] = lower[start:stop, :stop] @ values[:stop]
+    return values
 
 
 def _without_groups(leverage: np.ndarray, residuals: np.ndarray, groups: np.ndarray) -> np.ndarray:
