@@ -13,6 +13,7 @@ from cemjax.ensemble.model import Member
 from cemjax.model.components import Components
 from cemjax.model.experts import Experts
 from cemjax.model.gates import ConstantGates
+from cemjax.prediction import mixture
 
 
 def bumpy(n_rows, seed):
@@ -46,6 +47,30 @@ def test_a_trend_finds_the_direction_that_matters(rng):
     assert guided > stats.norm(0, 0.1).logpdf(y - np.sin(x.sum(1))).mean() - 0.3
     assert guided > plain + 0.15
     assert models[1].guide is None
+
+
+def test_a_trend_sees_how_the_noise_grows_where_pilots_cannot(rng):
+    x = rng.uniform(-3, 3, (2500, 2))
+    mean = np.exp(2.5 * np.sin(1.5 * x[:, 0]) * np.cos(x[:, 1]))
+    deviation = 0.01 * (mean + 1)
+    y = mean + deviation * rng.normal(size=2500)
+    model = cemjax.fit_ensemble(0, x[:500], y[:500]).model
+    assert model.support.low == 0
+    assert 0.1 < model.link.lower.shift[0] < 2
+
+
+def test_a_mixture_finds_its_trend_once_and_keeps_no_tracer(result, monkeypatch):
+    calls, original = [], mixture.with_trend
+    monkeypatch.setattr(mixture, "with_trend", lambda *a: calls.append(0) or original(*a))
+    p = cemjax.predict(result.model, X_TEST)
+    p.log_prob(Y_TEST), p.interval(0.9)
+    assert len(calls) == 1
+
+    def in_two_traces(x):
+        p = cemjax.predict(result.model, x)
+        return jax.lax.cond(x[0] > 0, p.mean, p.std)
+
+    assert jax.eval_shape(in_two_traces, X[0]).shape == ()
 
 
 def test_a_trend_learns_nothing_from_noise(rng):

@@ -53,8 +53,9 @@ def test_the_loss_is_the_marginal_likelihood_at_its_best_noise():
     assert found + 20 * np.log(2 * np.pi * np.e / 40) == pytest.approx(best.fun, abs=1e-3)
 
 
-def test_the_gradient_of_the_loss_matches_finite_differences(rng):
-    blocks = draw(50, group_size=2, n_outputs=2).blocks(np.r_[:50, -1, -1].reshape(2, -1))
+@pytest.mark.parametrize("group_size", [1, 2])
+def test_the_gradient_of_the_loss_matches_finite_differences(group_size, rng):
+    blocks = draw(50, group_size=group_size, n_outputs=2).blocks(np.r_[:50, -1, -1].reshape(2, -1))
     settings = SETTINGS._replace(turn=0.3 * rng.normal(size=(3, 3)))
     point, unravel = np.concatenate([each.ravel() for each in settings]), [5, 11]
 
@@ -69,7 +70,7 @@ def test_the_gradient_of_the_loss_matches_finite_differences(rng):
 
 @pytest.mark.parametrize("group_size", [1, 7])
 def test_a_smooth_trend_is_the_process_and_leaves_whole_groups_out(group_size):
-    sample, new = draw(60, group_size=group_size), draw(9, seed=1)
+    sample, new = draw(300, group_size=group_size), draw(9, seed=1)
     (trend, left_out), noise = fit_smooth(SETTINGS, sample), SETTINGS.noise(sample)
     np.testing.assert_allclose(
         trend(new.inputs)[0], process(sample, noise).predict(places_of(new)), atol=2e-3
@@ -77,6 +78,14 @@ def test_a_smooth_trend_is_the_process_and_leaves_whole_groups_out(group_size):
     own = sample.groups == 3
     expected = process(sample.take(~own), noise[~own]).predict(places_of(sample.take(own)))
     np.testing.assert_allclose(left_out[0, own], expected, atol=2e-3)
+
+
+def test_the_smoother_gives_each_row_the_process_without_it():
+    sample = draw(40)
+    smoother = smooth.leave_one_out(SETTINGS.kernel, sample.inputs, sample.weights)
+    others = sample.take(np.arange(1, 40))
+    expected = process(others, 1 / others.weights).predict(places_of(sample)[:1])
+    assert smoother[0] @ sample.y[0] == pytest.approx(expected[0], abs=1e-4)
 
 
 @pytest.mark.parametrize("group_size", [1, 100])

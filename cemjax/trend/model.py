@@ -136,7 +136,9 @@ def _smooth(sample: Sample, settings: Settings, fold: _Fold) -> tuple[Smooth, np
         smooth, left_out = fit_smooth(settings, sample.take(order))
         means = left_out[:, order.argsort()]
     else:
-        smooth, _ = fit_smooth(settings, sample.take(told := fold.others[:MOST_ROWS]))
+        smooth, _ = fit_smooth(
+            settings, sample.take(told := fold.others[:MOST_ROWS]), leaves_out=False
+        )
         means = _in_blocks(lambda rows: smooth(sample.inputs[:, rows]), np.arange(n_rows), 32, map)
     return smooth, np.where(np.isin(sample.groups, sample.groups[told]), np.nan, means)
 

@@ -45,8 +45,8 @@ class Smooth(NamedTuple):
         return matmul(self.heights, bumps) + matmul(self.line, with_intercept(places))
 
 
-def fit_smooth(settings: Settings, sample: Sample) -> tuple[Smooth, np.ndarray]:
-    """The mean given rows in random order; and at each, the (Dy, N) mean without its group."""
+def fit_smooth(settings: Settings, sample: Sample, leaves_out: bool = True) -> tuple[Smooth, Array]:
+    """The mean given rows in random order; and if asked, (Dy, N) means without each one's group."""
     # Without noise on their diagonal, these covariances need distances to the last digit.
     from scipy.spatial.distance import cdist
 
@@ -66,14 +66,19 @@ def fit_smooth(settings: Settings, sample: Sample) -> tuple[Smooth, np.ndarray]:
     _premultiply(whitener, features[:n_centres])
     features *= root
     solver = inverse_cholesky(add_diagonal(gram(features.T), np.ones(1)))
-    leverage, y = _premultiply(solver, features), sample.y * root
-    projected = y @ leverage.T
-    left_out = _without_groups(leverage, y - projected @ leverage, sample.groups)
+    y = sample.y * root
+    projected = y @ features.T @ solver.T
+    left_out = None
+    if leaves_out:
+        leverage = _premultiply(solver, features)
+        left_out = (
+            sample.y - _without_groups(leverage, y - projected @ leverage, sample.groups) / root
+        )
 
     heights, line = np.split(projected @ solver, [n_centres], 1)
     padding = (0, 0), (0, bucket(n_centres) - n_centres)
     padded = (np.pad(each, padding) for each in (centres, heights @ whitener))
-    return Smooth(kernel, next(padded), next(padded), line * scales.T), sample.y - left_out / root
+    return Smooth(kernel, next(padded), next(padded), line * scales.T), left_out
 
 
 def leave_one_out(kernel: Kernel, inputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
