@@ -52,7 +52,8 @@ def density(
     ax = _axes_with_data(ax, model, sweep, y, output)
 
     reach = np.array(p.interval(0.99)) if y is None else ax.dataLim.intervaly
-    edges = np.linspace(*_with_margin(reach), _RESOLUTION)
+    column = find_column("output", output, sweep.mixture.n_outputs, model.names.y)
+    edges = _cell_edges(model, column, *_with_margin(reach))
     # The mass in each cell, unlike the density at its centre, misses no thin ridge.
     mass = np.diff(p.cdf(edges[:, None]), axis=0).clip(0)
     heights = mass / (edges[1] - edges[0])
@@ -236,6 +237,16 @@ def _label_sweep(ax: Axes, sweep: _Sweep, y: str) -> None:
         ax.set_xticks(
             range(len(sweep.levels)), sweep.levels, parse_math=False, rotation=90 * upright
         )
+
+
+def _cell_edges(model: Predictor, column: int, low: float, high: float) -> np.ndarray:
+    """On a grid, each cell holds equally many values, or it would show as a stripe."""
+    at = model.link and model.link.select([column]).beside(np.zeros(1))
+    if not at or not (step := at.step[0]):
+        return np.linspace(low, high, _RESOLUTION)
+    height = step * np.ceil((high - low) / _RESOLUTION / step)
+    first = at.through[0] + step * (np.floor((low - at.through[0]) / step) - 0.5)
+    return np.arange(first, high + height, height)
 
 
 def _with_margin(values: np.ndarray, margin: float = 0.08) -> tuple[float, float]:

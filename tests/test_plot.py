@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from mixtures import Oracle, random_joint
 from numpy.testing import assert_allclose, assert_array_equal
 
-from cemjax import Model, plot, predict
+from cemjax import Model, Support, fit, plot, predict
 from cemjax.tables.columns import Names
 
 rng = np.random.default_rng(2)
@@ -101,3 +101,13 @@ def test_without_matplotlib(monkeypatch):
     monkeypatch.delitem(sys.modules, "cemjax.plot")
     with pytest.raises(ImportError, match=r'pip install "\.\[plot\]"'):
         importlib.import_module("cemjax.plot")
+
+
+def test_counts_are_shaded_by_their_probabilities_without_stripes(ax, rng):
+    x = rng.uniform(0, 3, (2000, 2))
+    y = rng.poisson(3, 2000)
+    model = fit(0, x, y, 1, support=Support(low=0, step=1)).model
+    [image] = plot.density(model, x, y, ax=ax).images
+    first = -round(image.get_extent()[2] + 0.5)
+    shades = image.get_array()[first : first + 7, 150]
+    np.testing.assert_allclose(shades, np.bincount(y)[:7] / 2000, atol=0.05)

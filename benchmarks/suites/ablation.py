@@ -35,6 +35,7 @@ def variants() -> dict[str, tuple[Any, dict[str, Any]]]:
     as_it_is = contextlib.nullcontext()
     return {
         "The trend": (as_it_is, {"trend": False}),
+        "A map of y": (as_it_is, {"support": None}),
         "Turned kernels": (mock.patch.object(trend, "MOST_TURNED", 0), {}),
         "x beside the trend": (
             altered(recipes, "others", lambda found: [r for r in found if r.reads != Reads.BOTH]),

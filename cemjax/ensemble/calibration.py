@@ -26,8 +26,8 @@ WIDTHS = 2 ** (np.array([-18, -15, -12, -9, -6, -4, -2, -1, 0, 1, 2]) / 4)
 BACKGROUND = 5
 """The deviation of the broad Gaussian, in typical errors."""
 
-COVERAGE = 0.88
-"""What 90% intervals should cover here. Members that are refitted on all rows cover a bit more."""
+REFIT_GAIN, REFIT_ROWS = 0.02, 500
+"""Refitted on all rows, members cover this much more; beyond so many rows, less by their root."""
 
 
 class HeldOut(NamedTuple):
@@ -105,7 +105,8 @@ def calibrate(blocks: list[HeldOut], n_rows: float, max_log_diagonal: np.ndarray
     log_likelihood = np.logaddexp(log_density, broad.sum(0) - np.log(n_rows)) @ counts / total
 
     # A correction must gain a nat or so in all, and coverage may be a little off.
-    miss = np.maximum(abs(covered @ counts / total - COVERAGE) - 0.1 / np.sqrt(total), 0)
+    aim = 0.9 - REFIT_GAIN * min(1, REFIT_ROWS / n_rows) ** 0.5
+    miss = np.maximum(abs(covered @ counts / total - aim) - 0.1 / np.sqrt(total), 0)
     best = np.argmax(log_likelihood - 3 * abs(np.log2(WIDTHS)) / total - 50 * np.square(miss))
     score = log_likelihood[best] - np.log1p(1 / n_rows)
     return Calibration(WIDTHS[best], -np.log(floor), typical, score)

@@ -79,7 +79,7 @@ class Setup(NamedTuple):
 
     def regression(self, n_rows: int) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
         """The numbers of some rows, and the trend's map from any y of theirs to leave-out means."""
-        some = self.fitter.rng.permutation(self.fitter.n_rows)[:n_rows]
+        some = np.unique(np.linspace(0, self.fitter.n_rows - 1, n_rows).astype(int))
         rows = self._for_trend().map(lambda leaf: leaf[:, some])
         return self.numbers[some], self.guide.smoother(rows).__matmul__  # type: ignore[union-attr]
 
