@@ -47,6 +47,7 @@ def others(largest: int, has_trend: bool) -> list[Recipe]:
     rows = [(largest, Reads.PLAIN, SHARP)]
     if has_trend:
         rows += [
+            (half, Reads.WARPED, CHOSEN),
             (3, Reads.TREND, CHOSEN),
             (half, Reads.TREND, LOOSE),
             (largest, Reads.TREND, CHOSEN),
