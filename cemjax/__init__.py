@@ -11,6 +11,7 @@ from cemjax.fitting.selection import CrossValidation, bootstrap, cross_validate
 from cemjax.fitting.single import fit, initialize
 from cemjax.fitting.status import Status
 from cemjax.fitting.stream import fit_stream
+from cemjax.fitting.uncertainty import standard_errors
 from cemjax.model.model import Model
 from cemjax.model.parameters import Joint, Parameters
 from cemjax.model.support import Support
@@ -50,4 +51,5 @@ __all__ = [
     "predict",
     "responsibilities",
     "save",
+    "standard_errors",
 ]

@@ -7,6 +7,7 @@ import numpy as np
 
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+    from sklearn.compose import TransformedTargetRegressor
     from sklearn.pipeline import Pipeline
     from sklearn.utils import check_array, check_random_state
     from sklearn.utils.metadata_routing import MetadataRequest
@@ -178,6 +179,11 @@ def log_likelihood_scorer(estimator: Any, X: Any, y: Any, sample_weight: Any = N
     while isinstance(estimator := getattr(estimator, "best_estimator_", estimator), Pipeline):
         X = estimator[:-1].transform(X) if len(estimator) > 1 else X
         estimator = estimator[-1]
+    if isinstance(estimator, TransformedTargetRegressor):
+        raise ValueError(
+            "A TransformedTargetRegressor gives no density of the original y. Leave it out, and "
+            "give CEMRegressor a support, such as Support(low=0) for a logarithm."
+        )
     return estimator.log_likelihood(X, y, sample_weight)
 
 

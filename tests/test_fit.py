@@ -80,17 +80,6 @@ def test_keys_of_other_kinds_are_told_apart():
     assert len({read_key(jax.random.key(k, impl="rbg")).generator().random() for k in (1, 2)}) == 2
 
 
-@pytest.mark.parametrize("argument", ["x", "weights", "prior"])
-def test_a_gradient_through_a_fit_is_refused(argument):
-    def loss(t):
-        given = {"x": t * X, "weights": t * np.ones(2000), "prior": Prior(slope=t)}
-        options = {"x": X, "y": Y, argument: given[argument]}
-        return cemjax.fit(0, n_components=1, **options).log_likelihood
-
-    with pytest.raises(NotImplementedError, match="cannot be differentiated"):
-        jax.grad(loss)(1.0)
-
-
 def test_more_starts_never_score_lower():
     x, y = wave(seed=2)
     y = y + np.sin(3 * x[:, 1])

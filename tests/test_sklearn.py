@@ -6,6 +6,7 @@ import pytest
 from samples import score, wave
 from sklearn import config_context
 from sklearn.base import clone
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -75,3 +76,9 @@ def test_the_default_is_an_ensemble():
     regressor = CEMRegressor(random_state=0, effort=0.15).fit(X, Y)
     assert isinstance(regressor.model_, cemjax.Ensemble)
     assert regressor.score(*wave(seed=1)) > 0.85
+
+
+def test_the_scorer_refuses_a_transformed_target():
+    wrapped = TransformedTargetRegressor(CEMRegressor(4, 0), transformer=StandardScaler())
+    with pytest.raises(ValueError, match="give CEMRegressor a support"):
+        log_likelihood_scorer(wrapped.fit(X, Y), X, Y)

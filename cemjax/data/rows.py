@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -104,10 +105,14 @@ class Rows:
 
     def products(self, first: Array, second: Array | None = None) -> Array:
         """(I, N) and (J, N) to (I, J) weighted sums of products; by default, `first` twice."""
-        if second is None:  # NumPy then finds that half the work will do
+        if second is None and not xp.on_device(
+            first, self.weights
+        ):  # NumPy finds that half the work will do
             rooted = first * xp.sqrt(self.weights[:1])
-            return self.across(xp.matmul(rooted, rooted.T))
-        return self.across(xp.matmul(first * self.weights[:1], second.T))
+            return rooted @ rooted.T
+        return self.across(
+            xp.matmul(first * self.weights[:1], (first if second is None else second).T)
+        )
 
     def max(self, per_row: Array, where: Array | None = None) -> Array:
         """The largest of (..., N) among the training rows that `where` keeps."""
@@ -116,7 +121,7 @@ class Rows:
         if xp.on_device(kept) or not kept.all():
             per_row = xp.where(kept, per_row, -np.inf)
         local = per_row.max(-1, initial=-np.inf)
-        return local if self.axis is None else lax.pmax(local, self.axis)
+        return local if self.axis is None else _largest(self.axis, local)
 
     def min(self, per_row: Array, where: Array | None = None) -> Array:
         return -self.max(-per_row, where)
@@ -132,3 +137,16 @@ class Rows:
         reached = (running[None] >= target[:, None]) & (odds > 0)[None]
         mine = (target > 0) & (target <= running[-1])
         return self.across(xp.where(mine[None], values[:, reached.argmax(-1)], 0))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _largest(axis: str, local: Array) -> Array:
+    """`lax.pmax`, which has no derivative of its own."""
+    return lax.pmax(local, axis)
+
+
+@_largest.defjvp
+def _of_the_largest(axis: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    top = _largest(axis, *primals)
+    is_top = (primals[0] == top).astype(top.dtype)
+    return top, lax.psum(is_top * tangents[0], axis) / lax.psum(is_top, axis)

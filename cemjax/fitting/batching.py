@@ -18,7 +18,7 @@ from cemjax._backend.threads import in_parallel
 from cemjax._backend.trees import concatenate, take
 from cemjax.data.rows import MESH_AXIS, Rows
 from cemjax.fitting.options import StaticOptions, TracedOptions, count
-from cemjax.fitting.solve import Solution, not_differentiable, solve
+from cemjax.fitting.solve import Solution, solve
 from cemjax.fitting.sources import DeviceRows
 
 T = TypeVar("T")
@@ -116,7 +116,7 @@ def solve_batch(static: StaticOptions, width: int, batch: Batch) -> Solution:
         n_rows = None if static.hardware.vectorized else fit.n_rows
         return solve(static._replace(mesh=None), options, DeviceRows(fit.rows, n_rows))
 
-    return map_fits(static, width, solve_one, not_differentiable(batch))
+    return map_fits(static, width, solve_one, batch)
 
 
 def map_fits(static: StaticOptions, width: int, function: Callable[[Any], T], fits: Any) -> T:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ class Problem(NamedTuple):
     preprocessing: Preprocessing
     prior: ResolvedPrior
     tol: Array
-    is_map: Array
+    stated: Array  # the fields of the `Prior` that was asked for, stacked; negative by default
 
 
 class Iterate(NamedTuple):
@@ -52,6 +52,15 @@ class Iterate(NamedTuple):
     weight: Array  # of the training rows
     counts: Array  # (2, M): the sums of h, and of g
     n_iter: Array
+
+    @classmethod
+    def of(cls, trial: Components, statistics: Statistics, objective: Array, n_iter: Array) -> Self:
+        h, weight = statistics.experts.counts, statistics.weight
+        counts = jnp.stack([h, h - statistics.gates[0]])
+        return cls(trial, objective, statistics.log_likelihood / weight, weight[0], counts, n_iter)
+
+    def has_emptied(self, active: Array) -> Array:
+        return (active & (self.counts[0] < EMPTY)).any()
 
     def retired(self, active: Array) -> Components:
         """The components with the emptied ones retired, where that hardly moves the figures."""
@@ -129,7 +138,9 @@ def start(
     static: StaticOptions, components: Components, prior: ResolvedPrior, n_scores: int
 ) -> State:
     """The state before the first pass, which evaluates the start as iteration 0."""
-    trial, memory = static.method.start(components.floored(prior))
+    trial, memory = static.method.start(
+        components.floored(prior).with_part(static.frozen, components)
+    )
     dtype = components.gates.coefficients.dtype
     nowhere = Iterate(
         trial,
@@ -162,6 +173,7 @@ def update(
     """Judge the trial by its `statistics`, and propose the next."""
     method, last, weight = static.method, state.current, statistics.weight[0]
     log_prior, gradient = state.trial.score(statistics, prior)
+    gradient = gradient.masked(static.frozen)
     of_inputs: Array = statistics.extra.log_density if method.models_inputs else 0
     objective = (statistics.log_likelihood[0] + of_inputs + log_prior) / weight
 
@@ -183,15 +195,10 @@ def update(
         # A leaf that all components share goes with the first, which is never padding.
         return jnp.where(prior.active[: len(new)].reshape((-1,) + (1,) * (new.ndim - 1)), new, old)
 
-    counts = statistics.experts.counts
+    trial = trial.floored(prior).with_part(static.frozen, state.trial)
     completed = accepted & method.completes(state.memory)
-    reached = Iterate(
-        state.trial,
-        objective,
-        statistics.log_likelihood / statistics.weight,
-        weight,
-        jnp.stack([counts, counts - statistics.gates[0]]),
-        last.n_iter + completed.astype(jnp.int32),
+    reached = Iterate.of(
+        state.trial, statistics, objective, last.n_iter + completed.astype(jnp.int32)
     )
     if (best := state.best) is not None:
         best = select(
@@ -203,7 +210,7 @@ def update(
     )
     # Until an iteration completes, its slot in the history is scratch space.
     state = state._replace(
-        trial=jax.tree.map(unless_padding, trial.floored(prior), state.trial),
+        trial=jax.tree.map(unless_padding, trial, state.trial),
         memory=memory,
         current=select(accepted, reached, last),
         best=best,
@@ -212,7 +219,7 @@ def update(
         n_rejections=jnp.where(accepted, 0, state.n_rejections + 1),
     )
     # A rare component's share can be far out, and hardly show in the objective.
-    imbalance = abs(gradient.gates.coefficients[:, 0]) / (counts + 1)
+    imbalance = abs(gradient.gates.coefficients[:, 0]) / (reached.counts[0] + 1)
     is_balanced = method.models_inputs | (imbalance.max() < 1e3 * tol)
     tol = jnp.where(is_balanced, tol, tol / 100)
     return state._replace(status=_status(static, state, completed, tol))

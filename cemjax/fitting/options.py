@@ -21,6 +21,7 @@ from cemjax.data.targets import require_independent
 from cemjax.methods import choose_method
 from cemjax.methods.base import Method
 from cemjax.model.architecture import Architecture
+from cemjax.model.components import Part
 from cemjax.model.experts import COVARIANCES, CovarianceKind, TailKind
 from cemjax.model.gates import GATES, GateKind
 from cemjax.model.model import Model
@@ -47,6 +48,7 @@ class Options(TypedDict, total=False):
     max_iter: int
     tol: ArrayLike
     init: Model | None
+    freeze: Part | None
     anneal: ArrayLike | None
     mesh: Mesh | None
 
@@ -63,6 +65,7 @@ class StaticOptions(NamedTuple):
     anneals: bool = False
     stops_early: bool = False
     mesh: Mesh | None = None
+    frozen: Part | None = None
 
     @property
     def n_devices(self) -> int:
@@ -138,7 +141,10 @@ def read_options(
         anneals=anneal is not None,
         stops_early=stops_early,
         mesh=None if mesh is None else Mesh(mesh.devices.ravel(), (MESH_AXIS,)),
+        frozen=options.get("freeze"),
     )
+    if static.frozen is not None:
+        _require_freezable(static, init)
     traced = TracedOptions(
         read_key(key),
         read_prior(options.get("prior"), data.dtype),
@@ -203,6 +209,25 @@ def _read_init(init: Any, data: Data, n_components: int) -> Model:
         )
     init = dataclasses.replace(init, flat=Flat(), link=None)  # which would only force a compile
     return cast(init if is_traced(init) else jax.device_get(init), data.dtype)
+
+
+def _require_freezable(static: StaticOptions, init: Model | None) -> None:
+    if static.frozen not in ("gates", "experts"):
+        raise ValueError(f'freeze must be "gates", "experts" or None; got {static.frozen!r}.')
+    if init is None:
+        raise ValueError(f"freeze keeps the {static.frozen} of init, so it needs one.")
+    if static.anneals or not static.method.penalizes_gates:
+        raise ValueError('freeze cannot go with anneal, or with method "em" or "thesis".')
+
+    def kind(of: Architecture) -> Any:
+        if static.frozen == "gates":
+            return of.gates, of.columns.gates
+        return of.experts, of.columns.experts, of.heavy_tails
+
+    if kind(static.architecture) != kind(init.architecture):
+        raise ValueError(
+            f"The {static.frozen} are frozen, so their kind and inputs must be init's."
+        )
 
 
 def _logarithms(link: Link | None) -> set[tuple[int, int, float]]:

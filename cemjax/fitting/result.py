@@ -10,13 +10,16 @@ from jax import Array
 from cemjax._backend import xp
 from cemjax._backend.linalg import about_mean
 from cemjax._backend.trees import in_float64, is_traced
-from cemjax.fitting.loop import EMPTY, Problem, State
+from cemjax.fitting.loop import Problem, State
 from cemjax.fitting.options import StaticOptions
 from cemjax.fitting.status import Status
 from cemjax.fitting.summary import Summary, summarize_fit
+from cemjax.fitting.uncertainty import Uncertainty
+from cemjax.model.components import Part
 from cemjax.model.gates import Gates
 from cemjax.model.model import Model
 from cemjax.model.parameters import Joint, join
+from cemjax.preparation.priors import Prior
 
 
 class History(NamedTuple):
@@ -62,6 +65,8 @@ class FitResult:
     is_map: Array
     _bounded_score: Array | None  # of the validation rows, by which choices are made
     _joint_gates: Gates | None
+    _stated: Array  # as in a `Problem`
+    _frozen: Part | None = dataclasses.field(metadata={"static": True})
 
     @property
     def message(self) -> Any:
@@ -76,11 +81,22 @@ class FitResult:
         theta = dataclasses.replace(self.model, gates=self._joint_gates).parameters()
         return in_float64(join, theta)
 
-    def summary(self) -> Summary:
-        """A report of the components, in the user's units and column names."""
+    def summary(self, x: Any = None, y: Any = None, *, weights: Any = None) -> Summary:
+        """A report in the user's units and column names. With the rows, it has standard errors."""
         if self.model.batch_shape:
             raise ValueError("summary describes one fit. Take one from the batch: result[i].")
-        return summarize_fit(self)
+        if x is None and y is None:
+            return summarize_fit(self, None)
+        if x is None or y is None or self._joint_gates is not None:
+            raise ValueError('Standard errors need both x and y, and a method other than "em".')
+        prior = Prior._make(None if field < 0 else field for field in np.asarray(self._stated))
+        uncertainty = Uncertainty.of(self.model, x, y, weights, prior, self._frozen)
+        if not np.isclose(uncertainty.n_rows, self.n_rows, rtol=1e-4):
+            raise ValueError(
+                f"The fit had {self.n_rows:.8g} rows, but these count as {uncertainty.n_rows:.8g}. "
+                "Pass the same rows and weights."
+            )
+        return summarize_fit(self, uncertainty)
 
     def labelled(self, like: Any) -> Self:
         """With the columns and the link of some data attached to the model."""
@@ -114,11 +130,12 @@ def finish(static: StaticOptions, problem: Problem, state: State, closed: Array)
     """The best model of a stopped fit, and its figures in the user's units."""
     best, units, active = state.chosen, problem.preprocessing, problem.prior.active
     n_rows, counts = best.weight, best.counts[0]
-    experts, held = best.components if static.method.models_inputs else best.retired(active)
+    is_final = static.method.models_inputs or static.frozen
+    experts, held = best.components if is_final else best.retired(active)
     gates = held
     if static.method.models_inputs:
         gates = static.architecture.gates.from_quadratic(held.quadratic)
-    elif static.method.penalizes_gates and not held.shares_sigma.all():
+    elif static.method.penalizes_gates and static.frozen != "gates" and not held.shares_sigma.all():
         # As bells, the gates export as they are, so Q between a model and its export is zero.
         gates = held.replace(
             held.coefficients - about_mean(held.coefficients, active)[1]
@@ -138,9 +155,12 @@ def finish(static: StaticOptions, problem: Problem, state: State, closed: Array)
     history = state.history[xp.minimum(np.arange(static.max_iter + 1, dtype=np.int32), n_iter)]
     scores = best.log_likelihood + jacobian
 
-    emptied = (state.status == Status.CONVERGED) & (active & (counts < EMPTY)).any()
+    emptied = (state.status == Status.CONVERGED) & best.has_emptied(active)
     status = xp.where(emptied, np.int32(Status.EMPTY_COMPONENT), state.status)
-    deviance, size = -2 * n_rows * scores[0], xp.asarray(model.n_parameters, n_rows.dtype)
+    deviance, size = (
+        -2 * n_rows * scores[0],
+        xp.asarray(model.count_parameters(static.frozen), n_rows.dtype),
+    )
     return FitResult(
         model=model,
         log_likelihood=scores[0],
@@ -157,7 +177,9 @@ def finish(static: StaticOptions, problem: Problem, state: State, closed: Array)
         n_rows=n_rows,
         bic=deviance + size * xp.log(n_rows),
         aic=deviance + 2 * size,
-        is_map=problem.is_map,
+        is_map=(problem.stated != 0).any(),
         _bounded_score=scores[2] if len(scores) > 1 else None,
         _joint_gates=held if static.method.models_inputs else None,
+        _stated=problem.stated,
+        _frozen=static.frozen,
     )

@@ -48,7 +48,8 @@ def prepare(static: StaticOptions, traced: TracedOptions, source: RowSource) -> 
         asked = asked._replace(gate_quadratic=np.zeros((), dtype), gate_linear=np.zeros((), dtype))
     held = architecture._replace(gates=FullGates) if method.models_inputs else architecture
     prior = resolve_prior(held, asked, starter.bulk, starter.line, variances, active, sample)
-    problem = cast(Problem(preprocessing, prior, traced.tol, (xp.stack(asked) != 0).any()), dtype)
+    stated = xp.maximum(xp.stack(asked), -1)
+    problem = cast(Problem(preprocessing, prior, traced.tol, stated), dtype)
     valid = summary.extent.valid & (summary.extent.n_rows > 0) & traced.valid
 
     def plain(index: Array) -> Components:

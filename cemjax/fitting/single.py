@@ -19,7 +19,7 @@ from cemjax.data.targets import with_support
 from cemjax.fitting.options import Options, StaticOptions, TracedOptions, read_options
 from cemjax.fitting.reports import report_outliers
 from cemjax.fitting.result import FitResult
-from cemjax.fitting.solve import Solution, first_start, not_differentiable, solve
+from cemjax.fitting.solve import Solution, first_start, solve
 from cemjax.fitting.sources import DeviceRows, HostChunks, over_mesh, place
 from cemjax.fitting.status import Status, warn_unless_converged
 from cemjax.model.model import Model
@@ -45,7 +45,8 @@ def fit(
     """Fit p(y | x) as a mixture of `n_components` linear experts under Gaussian gates.
 
     Works under `jax.jit` and `jax.vmap`, where the data, `key`, `prior`, `tol`, `init` and `anneal`
-    may be traced. Bad traced values then give `Status.INVALID_INPUT`.
+    may be traced. Bad traced values then give `Status.INVALID_INPUT`. A fit that converges is
+    differentiable in `x`, `y`, `weights` and `prior`; the derivative of any other is NaN.
 
     Args:
         key: a JAX key or an integer seed.
@@ -71,6 +72,7 @@ def fit(
         tol: stop when ten iterations gain less than this each, for each row; by default 1e-5.
             0 never stops.
         init: a model to start from, in place of `n_init` starts.
+        freeze: "gates" or "experts", to keep those of `init`.
         anneal: a first inverse temperature in (0, 1], raised to 1 before the fit proper.
         mesh: devices over which to split the rows.
 
@@ -200,4 +202,4 @@ def _in_one_program(
     def local(rows: Rows, traced: TracedOptions) -> T:
         return function(static._replace(mesh=None), traced, DeviceRows(rows))
 
-    return over_mesh(static, local, *not_differentiable((rows, traced)))
+    return over_mesh(static, local, rows, traced)

@@ -1,6 +1,6 @@
 """A whole fit, from any source: set up, run each start to its end, and choose the best."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -67,8 +67,9 @@ def _best_run(
                 state = jax.tree.map(np.asarray, state)
                 break
             state = advance(state)
-        search = state.stages
-        origin = take(search.starts, search.best) if isinstance(search, Search) else first.trial
+        origin = first.trial
+        if isinstance(first.stages, Search) and isinstance(state.stages, Search):
+            origin = take(first.stages.starts, state.stages.best)
         return state._replace(memory=None, stages=None), origin
 
     runs = xp.stack_map(run, np.arange(setup.n_runs, dtype=np.int32), is_traced(problem))
@@ -77,6 +78,7 @@ def _best_run(
         margin = WORTHWHILE / setup.sample.sum() + loop.WINDOW * xp.minimum(problem.tol, 1)
         merit = merit - margin * np.arange(setup.n_runs, dtype=merit.dtype)
     state, origin = take(runs, merit.argmax())
+    state = source.differentiable(static, problem, state, static.frozen and origin)
     components = state.chosen.components
     closed = xp.only_if(
         setup.sample.sum(setup.sample.x.far).any(),
@@ -90,17 +92,3 @@ def _best_run(
 @program(maps=100)
 def _closed_gates(components: Components, sample: Rows) -> Array:
     return close_gates(sample.across(components.evaluate(sample).far_counts))
-
-
-@jax.custom_jvp
-def not_differentiable(arguments: Any) -> Any:
-    """The identity, for the arguments of a traced fit."""
-    return arguments
-
-
-@not_differentiable.defjvp
-def _refuse(*_: Any) -> Any:
-    raise NotImplementedError(
-        "A fit cannot be differentiated in its data, weights, prior or init. To hold the fitted "
-        "model fixed, pass those through jax.lax.stop_gradient."
-    )

@@ -18,8 +18,9 @@ from cemjax._backend.trees import add, cast, is_traced
 from cemjax.data.checks import Data
 from cemjax.data.packing import pack, regroup
 from cemjax.data.rows import MESH_AXIS, Rows
-from cemjax.fitting import loop
+from cemjax.fitting import adjoint, loop
 from cemjax.fitting.loop import Problem, State
+from cemjax.fitting.optimum import Given
 from cemjax.fitting.options import StaticOptions
 from cemjax.model.components import Statistics
 from cemjax.preparation.sample import SAMPLE_SIZE, DataSummary, require_in_range, summarize
@@ -50,6 +51,12 @@ class RowSource(abc.ABC):
     def bind(self, static: StaticOptions, problem: Problem) -> Advance:
         """Get ready to make passes. The source may then forget its centred rows."""
 
+    def differentiable(
+        self, static: StaticOptions, problem: Problem, state: State, init: Any
+    ) -> State:
+        """The last `state` of a fit, with its derivatives if the rows are traced."""
+        return state
+
     def summarize(self) -> DataSummary:
         summary = summarize(self.map_chunks)
         if self.data is not None:
@@ -76,7 +83,9 @@ class DeviceRows(RowSource):
         prior, tol, preprocessing = problem.prior, problem.tol, problem.preprocessing
         if is_traced(self.rows):
             rows = preprocessing.apply(self.rows)
-            return lambda state: loop.iterate(static, rows, prior, tol, state, self.n_rows)
+            return lambda state: loop.iterate(
+                static, *jax.lax.stop_gradient((rows, prior, tol, state)), self.n_rows
+            )
 
         if len(self.rows.counts) <= SAMPLE_SIZE:  # too few to be worth a program
             with np.errstate(all="ignore"):
@@ -87,6 +96,14 @@ class DeviceRows(RowSource):
         work = 10**6 + len(self.rows.counts) * static.architecture.work_per_row
         stretch = np.int32(1 + static.hardware.work_per_call // work)
         return lambda state: _advance(static, rows, (prior, tol), state, self.n_rows, stretch)
+
+    def differentiable(
+        self, static: StaticOptions, problem: Problem, state: State, init: Any
+    ) -> State:
+        if not is_traced(self.rows):
+            return state
+        given = Given(problem.preprocessing.apply(self.rows), problem.prior, init)
+        return adjoint.differentiable(static, state, given, problem.tol)
 
 
 def place(static: StaticOptions, rows: Rows) -> Rows:

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from cemjax._backend.linalg import bordered, sandwich
+from cemjax._backend.trees import cast
 from cemjax.fitting.status import Status
+from cemjax.fitting.uncertainty import Uncertainty
 from cemjax.model.model import Model
 from cemjax.model.noise import LADDER
-from cemjax.model.parameters import GaussianGates, Parameters
+from cemjax.model.parameters import Parameters
 from cemjax.tables.columns import labels
 
 
@@ -19,9 +23,13 @@ class Summary(str):
         return str(self)
 
 
-def _table(header: Sequence[str], titles: Sequence[str], values: np.ndarray) -> str:
-    cells = [["", *header]]
-    cells += [[title, *(f"{v + 0.0:.5g}" for v in row)] for title, row in zip(titles, values)]
+def _table(
+    header: Sequence[str], titles: Sequence[str], values: np.ndarray, errors: Any = None
+) -> str:
+    text = np.vectorize(lambda value: f"{value + 0.0:.5g}", [object])(values)
+    if errors is not None:
+        text += np.vectorize(" ({:.3g})".format, [object])(errors)
+    cells = [["", *header], *([title, *row] for title, row in zip(titles, text))]
     first, *widths = (max(map(len, column)) for column in zip(*cells))
     return "\n".join(
         "  " + row[0].ljust(first) + "".join(c.rjust(w + 3) for c, w in zip(row[1:], widths))
@@ -29,11 +37,18 @@ def _table(header: Sequence[str], titles: Sequence[str], values: np.ndarray) -> 
     )
 
 
-def _gate_terms(model: Model, theta: Parameters, inputs: list[str]) -> tuple[list[str], np.ndarray]:
-    """log(alpha Nhat) as a polynomial in x: its free terms' names, and (terms, M) coefficients."""
+def _polynomials(
+    model: Model, coefficients: np.ndarray, inputs: list[str]
+) -> tuple[list[str], np.ndarray]:
+    """(R, K) differences of gates as polynomials in x: the terms' names, and (terms, R) values."""
     read = np.append(-1, model.columns.among(model.n_inputs)[1]) + 1
-    quadratic = GaussianGates(*theta[:3]).quadratic[:, read][..., read]
-    gates = model.gates.from_quadratic(quadratic, model.gates.n_indicators)
+    origin, offset, scale = (field[read - 1] for field in model.whitening.x)
+    lift = bordered(model.whitening.for_gates[:, read[1:] - 1] / scale[1:], 1)
+    lift[1:, 0] = -lift[1:, 1:] @ (origin + offset)[1:]
+    own, shared = (
+        model.gates.replace(each).quadratic for each in (coefficients, 0 * coefficients[:1])
+    )
+    gates = model.gates.from_quadratic(sandwich(lift.T, own - shared), model.gates.n_indicators)
     inputs = [inputs[column - 1] for column in read[1:]]
 
     def name(i: int, j: int) -> str:
@@ -43,8 +58,7 @@ def _gate_terms(model: Model, theta: Parameters, inputs: list[str]) -> tuple[lis
 
     # A product that only repeats other terms is folded into them.
     i, j = gates.own_terms
-    values, aliases = gates.coefficients.T.copy(), np.asarray(model.aliases)
-    origin, offset, scale = (np.asarray(field, np.float64)[read - 1] for field in model.whitening.x)
+    values, aliases = gates.coefficients.T.copy(), model.aliases
     for k in np.flatnonzero(aliases[:, 0]):
         a, b = (
             origin[c] + offset[c] + scale[c] * root for c, root in zip((i[k], j[k]), aliases[k, 1:])
@@ -75,7 +89,25 @@ def _latent_labels(model: Model) -> list[str]:
     return [label(k, name) for k, name in enumerate(names)]
 
 
-def summarize_fit(result: Any) -> Summary:
+def _expert_rows(theta: Parameters, k: int, read: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+    return np.column_stack([theta.nu[:, k], theta.Gamma[:, k, read], deviations]).T
+
+
+def _odds_table(model: Model, base: int, header: list[str], uncertainty: Uncertainty | None) -> str:
+    def against_base(coefficients: np.ndarray) -> np.ndarray:
+        return np.delete(coefficients - coefficients[..., [base], :], base, -2)
+
+    inputs, model = model.input_names, cast(jax.device_get(model), np.float64)
+    terms, odds = _polynomials(model, against_base(model.gates.coefficients), inputs)
+    errors = None
+    if uncertainty:
+        changes = against_base(uncertainty.changes.gates.coefficients)
+        _, linear = _polynomials(uncertainty.model, np.eye(changes.shape[-1]), inputs)
+        errors = np.linalg.norm(changes @ linear.T, axis=0).T
+    return _table(header[:base] + header[base + 1 :], terms, odds, errors)
+
+
+def summarize_fit(result: Any, uncertainty: Uncertainty | None) -> Summary:
     """The report of one `FitResult`."""
     model, theta = result.model, result.model.parameters()
     inputs = model.input_names
@@ -92,13 +124,14 @@ def summarize_fit(result: Any) -> Summary:
         f"BIC {float(result.bic):.6g}, AIC {float(result.aic):.6g}, evaluated at {estimate}",
         "Shares\n" + _table(header, ["share"], shares[None]),
     ]
+    if errors := uncertainty and uncertainty.of_parameters():
+        parts[0] += "\nStandard errors are in brackets"
     read = np.flatnonzero(np.any(model.whitening.decorrelation, 0))
     for k, output in enumerate(_latent_labels(model)):
-        rows = np.column_stack(
-            [theta.nu[:, k], theta.Gamma[:, k, read], np.sqrt(theta.Omega[:, k, k])]
-        )
+        rows = _expert_rows(theta, k, read, deviations := np.sqrt(theta.Omega[:, k, k]))
+        own = errors and _expert_rows(errors, k, read, errors.Omega[:, k, k] / (2 * deviations))
         terms = ["intercept", *(inputs[column] for column in read), "noise sd"]
-        parts.append(f"Experts for {output}\n" + _table(header, terms, rows.T))
+        parts.append(f"Experts for {output}\n" + _table(header, terms, rows, own))
     if model.experts.tails is not None:
         scales = [f"{scale:g} times the noise sd" for scale in LADDER]
         parts.append(
@@ -106,8 +139,6 @@ def summarize_fit(result: Any) -> Summary:
         )
     if model.n_components > 1:
         base = int(shares.argmax())
-        terms, values = _gate_terms(model, theta, inputs)
-        odds = np.delete(values - values[:, [base]], base, 1)
-        others = header[:base] + header[base + 1 :]
-        parts.append(f"Gates, as log-odds against {header[base]}\n" + _table(others, terms, odds))
+        odds = _odds_table(model, base, header, uncertainty)
+        parts.append(f"Gates, as log-odds against {header[base]}\n{odds}")
     return Summary("\n\n".join(parts))

@@ -93,37 +93,17 @@ class Accelerated(Method):
 
     def advance(self, memory: Memory, evaluation: Evaluation) -> tuple[Components, Memory]:
         trial, statistics, gradient, objective, prior, _ = evaluation
-        experts, gates = trial
         curvatures = lax.cond(
-            memory.is_stale,
-            lambda: (
-                experts.curvature(
-                    statistics.expert_moments, prior.experts, self.exact, statistics.experts
-                ),
-                gates.curvature(statistics.gates, statistics.gate_moments, prior.gates),
-            ),
-            lambda: memory.curvatures,
+            memory.is_stale, lambda: trial.curvatures(statistics, prior), lambda: memory.curvatures
         )
-        pinned = experts.pinned(gradient.experts, prior.experts)
-
-        def free(change: Components) -> Components:
-            log_diagonal = jnp.where(pinned, 0, change.experts.log_diagonal)
-            return change._replace(experts=change.experts.with_log_diagonal(log_diagonal))
-
-        step_experts = experts.stepper(
-            gradient.experts, curvatures[0], statistics.experts, prior.experts
-        )
+        pinned = trial.experts.pinned(gradient.experts, prior.experts)
+        step = trial.stepper(gradient, curvatures, statistics, prior)
 
         def cem_step(flat: Array) -> Array:
-            slope = unravel(flat)
-            step = Components(
-                step_experts(slope.experts),
-                gates.step(slope.gates, curvatures[1]),
-            )
-            return ravel_pytree(step)[0]
+            return ravel_pytree(step(unravel(flat)))[0]
 
         point, unravel = ravel_pytree(trial)
-        slope, _ = ravel_pytree(free(gradient))
+        slope, _ = ravel_pytree(gradient.masked(pinned=pinned))
         pairs, fall, curvature = _remember(memory.pairs, point, slope)
 
         # The two-loop recursion, as products with all pairs at once (Byrd, Nocedal, Schnabel).
@@ -131,7 +111,7 @@ class Accelerated(Method):
         inner, unit = jax.vmap(cem_step)(jnp.stack([slope - matmul(alpha, pairs.falls), fall]))
         inner *= jnp.where(curvature > 0, jnp.minimum(curvature / matmul(fall, unit), 100), 1)
         beta = matmul(pairs.curvatures * alpha - matmul(pairs.falls, inner), pairs.inverse)
-        direction = free(unravel(inner + matmul(beta, pairs.steps)))
+        direction = unravel(inner + matmul(beta, pairs.steps)).masked(pinned=pinned)
 
         renewed_at = jnp.where(memory.is_stale, objective, memory.renewed_at)
         promised = matmul(ravel_pytree(direction)[0], slope) / (2 * statistics.weight[0])

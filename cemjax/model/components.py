@@ -1,6 +1,7 @@
 """Gates and experts together: Eq. 7.15 on a block of rows, and the sums that a step needs."""
 
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Self
 
 import chex
 import jax
@@ -15,6 +16,8 @@ from cemjax.model.experts import ExpertPrior, Experts, ExpertSums
 from cemjax.model.gates import FullGates, GatePrior, Gates
 from cemjax.model.noise import Noise, Observed
 from cemjax.model.whitening import Inputs
+
+Part = Literal["gates", "experts"]
 
 CLOSED = 1e3
 """What a closed gate loses of its logit."""
@@ -141,6 +144,35 @@ class Components(NamedTuple):
 
         gradient, log_prior = jax.grad(touching, has_aux=True)(self)
         return log_prior, gradient
+
+    def curvatures(self, statistics: Statistics, prior: ResolvedPrior) -> tuple[Any, Any]:
+        """The experts' and the gates', from a pass that took moments which need not be exact."""
+        sums, moments = statistics.experts, statistics.expert_moments
+        experts = self.experts.curvature(moments, prior.experts, exact=False, sums=sums)
+        return experts, self.gates.curvature(statistics.gates, statistics.gate_moments, prior.gates)
+
+    def stepper(
+        self, gradient: Self, curvatures: Any, statistics: Statistics, prior: ResolvedPrior
+    ) -> Callable[[Self], Self]:
+        """The CEM step as a linear map, which takes `gradient` to a change in both parts."""
+        step = self.experts.stepper(
+            gradient.experts, curvatures[0], statistics.experts, prior.experts
+        )
+        return lambda slope: type(self)(
+            step(slope.experts), self.gates.step(slope.gates, curvatures[1])
+        )
+
+    def with_part(self, part: Part | None, source: Any) -> Self:
+        """With the gates or the experts of `source`."""
+        return self if part is None else self._replace(**{part: getattr(source, part)})
+
+    def masked(self, frozen: Part | None = None, pinned: Array | None = None) -> Self:
+        """A gradient or a step, with zeros in the `frozen` part and the `pinned` log deviations."""
+        experts = self.experts
+        if pinned is not None:
+            experts = experts.with_log_diagonal(jnp.where(pinned, 0, experts.log_diagonal))
+        zeros = frozen and jax.tree.map(jnp.zeros_like, self)
+        return self._replace(experts=experts).with_part(frozen, zeros)
 
     def floored(self, prior: ResolvedPrior) -> Self:
         return self._replace(experts=self.experts.floored(prior.experts))

@@ -10,8 +10,12 @@ the coefficients alone, so a fit climbs one fixed objective while its prior adap
 that the rows do not support are held near zero, and large ones cost only a logarithm.
 """
 
+from functools import partial
+from typing import Any
+
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 CHOSEN = -1.0
 """In place of a precision: let the data choose it."""
@@ -26,14 +30,28 @@ def gaussian_prior(
     """The log prior and the precision, for S, k and c. The `stated` one may be `CHOSEN`."""
     count = count + 1e-6
     smoothed = squares + SMOOTHING * count / information
-    best = (
-        2 * count / (smoothed + jnp.sqrt(smoothed) * jnp.sqrt(smoothed + 4 * count / information))
-    )
-    best = lax.stop_gradient(best)  # at a maximum, its own change makes no difference
-    chosen = -0.5 * (best * smoothed + count * jnp.log1p(information / best))
-    return jnp.where(stated < 0, chosen, -0.5 * stated * squares), jnp.where(
-        stated < 0, best, stated
-    )
+    chosen, best = _at_best(smoothed, count, information), _best(smoothed, count, information)
+    is_chosen = stated < 0
+    return jnp.where(is_chosen, chosen, -0.5 * stated * squares), jnp.where(is_chosen, best, stated)
+
+
+def _best(squares: Array, count: Array, information: Array) -> Array:
+    return 2 * count / (squares + jnp.sqrt(squares) * jnp.sqrt(squares + 4 * count / information))
+
+
+def _log_evidence(precision: Array, squares: Array, count: Array, information: Array) -> Array:
+    return -0.5 * (precision * squares + count * jnp.log1p(information / precision))
+
+
+@jax.custom_jvp
+def _at_best(*arguments: Array) -> Array:
+    return _log_evidence(_best(*arguments), *arguments)
+
+
+@_at_best.defjvp
+def _by_envelope(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """At a maximum the precision's own change adds nothing, except to a second derivative."""
+    return jax.jvp(partial(_log_evidence, _best(*primals)), primals, tangents)
 
 
 def precision_ahead(

@@ -267,7 +267,11 @@ class Experts:
         """A function of these experts with the gradient that Q has where `sums` were taken."""
         heights = (sums.counts[:, None] * self.log_diagonal).sum()
         heights += 0.0 if self.tails is None else self._of_rungs(sums.rungs)
-        return heights - (sums.residual_moments.T * self._residual_map).sum()
+        return heights - self.sum_of_squares(sums)
+
+    def sum_of_squares(self, sums: ExpertSums) -> Array:
+        """Sum h u e'e, over rows and experts."""
+        return (sums.residual_moments.T * self._residual_map).sum()
 
     def pool(self, count: Array, scatter: Array, active: Array) -> tuple[Array, Array]:
         """What each covariance is estimated from, given each expert's (M, Dy) and (M, Dy, Dy)."""

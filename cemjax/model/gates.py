@@ -123,7 +123,7 @@ class Gates:
         i, j = (np.broadcast_to(a, self.coefficients.shape) for a in self.own_terms)
         squares = xp.where(i > 0, xp.square(self.coefficients), 0)
         norms = xp.where(i == j, squares, squares / 2).sum(-1, keepdims=True)
-        steepest = xp.sqrt(norms.max(-2, keepdims=True))
+        steepest = xp.sqrt(norms.max(-2, keepdims=True) + 1e-30)  # with a derivative, even at 0
         return self.replace(self.coefficients - xp.where((i == j) & (i > 0), 0.5 + steepest, 0))
 
     def make_proper(self) -> Self:

@@ -15,7 +15,7 @@ from cemjax._backend import xp
 from cemjax._backend.linalg import bordered
 from cemjax._backend.trees import cast, in_float64, is_traced, readable, stays_on_device
 from cemjax.model.architecture import Architecture
-from cemjax.model.components import Components
+from cemjax.model.components import Components, Part
 from cemjax.model.experts import CovarianceKind, Experts, TailKind
 from cemjax.model.gates import GateKind, Gates
 from cemjax.model.parameters import Joint, Parameters, condition, externalize, internalize
@@ -282,14 +282,18 @@ class Model(Labelled):
         One gate is redundant, since only ratios matter. So are inputs that are ignored, and terms
         that only repeat others.
         """
+        return self.count_parameters()
+
+    def count_parameters(self, frozen: Part | None = None) -> Any:
+        """`n_parameters`, less those of a `frozen` part."""
         maps = self.whitening.decorrelation, self.whitening.for_gates
-        maps = (bordered(readable(each), 1) for each in maps)  # type: ignore[assignment]
-        for_experts, for_gates = ((each != 0).any(-1) for each in maps)
+        for_experts, for_gates = ((bordered(readable(each), 1) != 0).any(-1) for each in maps)
         i, j = self.gates.own_terms
         n_terms = (for_gates[..., i] & for_gates[..., j]).sum(-1)
         n_terms -= (readable(self.aliases)[..., 0] > 0).sum(-1)
-        count = (self.n_components - 1) * n_terms + self.experts.n_noise_parameters
-        count += self.n_components * self.n_outputs * for_experts.sum(-1)
+        n_coefficients = self.n_components * self.n_outputs * for_experts.sum(-1)
+        count = int(frozen != "gates") * (self.n_components - 1) * n_terms
+        count += int(frozen != "experts") * (n_coefficients + self.experts.n_noise_parameters)
         return count if is_traced(count) or np.ptp(count) else int(count.max())
 
     @property

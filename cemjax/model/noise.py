@@ -12,7 +12,7 @@ import numpy as np
 
 from cemjax._backend import xp
 from cemjax._backend.xp import Array
-from cemjax.model.whitening import within_reach
+from cemjax.model.whitening import reach_of, within_reach
 
 LOG_SQRT_2PI = 0.5 * float(np.log(2 * np.pi))
 
@@ -41,7 +41,10 @@ class Observed(NamedTuple):
         if self.below is None:
             return self
         undone = xp.where(self.below + self.above > 0, xp.log(scale)[:, None], 0)
-        ends = (within_reach(end / scale[:, None]) for end in (self.below, self.above))
+        most = reach_of(scale.dtype) * scale[:, None]  # an infinite end would spoil a derivative
+        ends = (
+            within_reach(xp.minimum(end, most) / scale[:, None]) for end in (self.below, self.above)
+        )
         return type(self)(self.log_jacobian + undone.sum(0, keepdims=True), *ends)
 
 

@@ -194,22 +194,22 @@ def internalize(theta: Parameters) -> tuple[Components, Whitening]:
 
 def externalize(components: Components, whitening: Whitening) -> Parameters:
     """The inverse of `internalize`, for any leading batch axes."""
-    x, y = (Scaling(*(leaf[..., None, :] for leaf in side)) for side in whitening[:2])
-    decorrelation = whitening.decorrelation[..., None, :, :]
+    x = Scaling(*(leaf[..., None, :] for leaf in whitening.x))
     lift = bordered(whitening.for_gates[..., None, :, :], 1)
     quadratic = sandwich(lift.mT, components.gates.make_proper().quadratic)
     # Directions that the gates ignore, such as constant columns, get unit spread.
     quadratic -= bordered(gram(whitening.unread_by_gates), 0)[..., None, :, :] / 2
     bells = GaussianGates.from_quadratic(quadratic)
+    mu, Sigma = x.origin + x.offset + bells.mu * x.scale, bells.Sigma * _outer(whitening.x.scale)
+    return Parameters(bells.log_alpha, mu, Sigma, *regressions(components.experts, whitening))
 
-    centre = x.origin + x.offset
-    regression = components.experts.coefficients * y.scale[..., None]
-    Gamma = matmul(regression[..., 1:], decorrelation / x.scale[..., None, :])
-    return Parameters(
-        log_alpha=bells.log_alpha,
-        mu=centre + bells.mu * x.scale,
-        Sigma=bells.Sigma * _outer(whitening.x.scale),
-        nu=y.origin + y.offset + regression[..., 0] - matvec(Gamma, centre),
-        Gamma=Gamma,
-        Omega=gram(invert_lower(components.experts.factor).mT) * _outer(whitening.y.scale),
+
+def regressions(experts: Experts, whitening: Whitening) -> tuple[Array, Array, Array]:
+    """nu, Gamma and Omega, in the user's units."""
+    x, y = (Scaling(*(leaf[..., None, :] for leaf in side)) for side in whitening[:2])
+    scaled = experts.coefficients * y.scale[..., None]
+    Gamma = matmul(
+        scaled[..., 1:], whitening.decorrelation[..., None, :, :] / x.scale[..., None, :]
     )
+    nu = y.origin + y.offset + scaled[..., 0] - matvec(Gamma, x.origin + x.offset)
+    return nu, Gamma, gram(invert_lower(experts.factor).mT) * _outer(whitening.y.scale)
