@@ -12,14 +12,14 @@ from cemjax import Interval, Prior, Support
 from cemjax.fitting.adjoint import conjugate_gradients
 
 DIABETES = load_diabetes(scaled=False)
-X, Y = DIABETES.data[:, [2, 8]], DIABETES.target + np.sin(np.arange(442)) / 2
+X, Y = np.c_[DIABETES.data[:, [2, 8]], np.ones(442)], DIABETES.target
 TRAIN, TEST = np.s_[:300], np.s_[300:]
 
 
 def held_out(t, y=Y, seen=lambda y: y, **options):
     """Of four numbers, which move x, y, the weights and the prior."""
     turn = np.sin(np.arange(300.0))
-    x = X[TRAIN] + t[0] * np.cos(X[TRAIN] / X.std(0))
+    x = X[TRAIN] + t[0] * np.cos(X[TRAIN] * [0.2, 2, 0])
     prior = Prior(gate_linear=jnp.exp(t[3]), noise_count=5 * jnp.exp(t[3]))
     options = {"weights": 1.3 * jnp.exp(t[2] * turn), "prior": prior, "tol": 1e-13} | options
     moved = y[TRAIN] + t[1] * 10 * np.sin(y[TRAIN] / 50)

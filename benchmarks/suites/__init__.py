@@ -9,6 +9,7 @@ SUITES = (
     "batches",
     "scaling",
     "interfaces",
+    "derivatives",
     "fits",
     "accuracy",
     "pretrained",
@@ -18,6 +19,7 @@ SUITES = (
     "tables",
     "raw_tables",
     "soak",
+    "simulators",
     "abalone",
     "gpu",
 )

@@ -126,9 +126,9 @@ def _describe(tame: Rows, extent: Extent, origin: Array, outliers: OutlierLimits
     # Dividing first keeps the squares of 1e20 and 1e-20 in range.
     unit = xp.clip((columns - middle[:, None]) / half_range[:, None], -2, 2)
     mean = tame.mean(unit)
-    deviation = xp.sqrt(tame.mean(xp.square(unit - mean[:, None])))
+    variance = tame.mean(xp.square(unit - mean[:, None]))
     # The deviation of a rare indicator would put its few ones far out.
-    scale = half_range * xp.where(varies & ~two_valued, deviation, 1)
+    scale = half_range * xp.sqrt(xp.where(varies & ~two_valued, variance, 1))
     # An output must never be clipped, however far out it lies.
     is_output = np.arange(len(scale)) >= len(tame.x)
     scale = xp.where(
