@@ -99,7 +99,7 @@ def fit_network(x: np.ndarray, y: np.ndarray, n_features: int | None = None) -> 
 
     sizes = [x.shape[1], *[width] * N_LAYERS, *([n_features, width] if n_features else [])]
     sizes.append(N_COMPONENTS * (1 + y.shape[1] + y.shape[1] ** 2))
-    layers = [
+    layers: list[Any] = [
         (np.float32(rng.normal(size=(a, b)) / a**0.5), np.zeros(b, np.float32))
         for a, b in itertools.pairwise(sizes)
     ]

@@ -73,6 +73,16 @@ def test_a_mixture_finds_its_trend_once_and_keeps_no_tracer(result, monkeypatch)
     assert jax.eval_shape(in_two_traces, X[0]).shape == ()
 
 
+def test_a_box_bends_no_line_and_a_useless_trend_is_dropped(rng):
+    t = rng.uniform(-1, 1, 2500)
+    x = np.c_[abs(t) + 0.01 * rng.normal(size=2500), rng.normal(size=2500)]
+    model = cemjax.fit_ensemble(0, x[:500], t[:500], support=cemjax.Support(-1, 1)).model
+    assert model.guide is None
+    truth = np.log(0.5) - stats.norm(0, 0.01).entropy()
+    assert score(model, x[500:], t[500:]) > truth - 0.1
+    assert abs(cemjax.predict(model, [1.0, 0]).sample(0, 2000)).max() < 1
+
+
 def test_a_trend_learns_nothing_from_noise(rng):
     x, y = rng.normal(size=(2500, 6)), rng.normal(size=2500)
     model = cemjax.fit_ensemble(0, x[:500], y[:500]).model

@@ -11,6 +11,7 @@ import cemjax
 from cemjax import Interval, Support
 from cemjax.data.checks import read
 from cemjax.data.targets import choose_link
+from cemjax.ensemble.links import BENT, _cut_open
 from cemjax.tables.columns import Flat
 
 WEIGHTS, MEANS, DEVIATIONS = (
@@ -30,6 +31,11 @@ KINDS = {
         lambda z: np.where(np.exp(z) < KNEE, np.exp(z), KNEE * (1 + z - np.log(KNEE))),
     ),
     "share": (Support(2, 5), [3, 4], lambda z: 2 + 3 * special.expit(z)),
+    "straight share": (
+        Support(2, 5),
+        [3, 4],
+        lambda z: 2.5 + 2 * special.expit(z - z.clip(-1, 1)) + z.clip(-1, 1) / 2,
+    ),
     "heaped": (Support(0.1, 2.6), [0.1, 2.6], lambda z: np.clip(z, 0.1, 2.6)),
     "count": (Support(low=0, step=1), [0, 3], lambda z: np.maximum(z.round(), 0)),
     "cents": (Support(step=0.01), [0, 3], lambda z: (100 * z).round() / 100),
@@ -59,7 +65,12 @@ def case(request):
     """The mixtures, the y of each latent point, its (3, P) masses, and a likely y for each row."""
     support, seen, to_y = KINDS[request.param]
     masses = WEIGHTS @ stats.norm.pdf(Z, (MEANS + X * SLOPES)[..., None], DEVIATIONS[:, None])
-    p = cemjax.predict(with_link(latent_model(), support, seen), X)
+    model = with_link(latent_model(), support, seen)
+    if request.param == "straight share":  # which only an ensemble makes
+        knee, link = np.ones(1, np.float32), model.link
+        sides = {"lower": link.lower._replace(knee=knee), "upper": link.upper._replace(knee=-knee)}
+        model = dataclasses.replace(model, link=dataclasses.replace(link, **sides))
+    p = cemjax.predict(model, X)
     return p, to_y(Z), masses / masses.sum(1, keepdims=True), to_y(np.array([-0.5, 0.8, 1.9]))
 
 
@@ -214,3 +225,10 @@ def test_several_outputs_keep_their_correlation():
         p.given({0: -1.0})
     with pytest.raises(ValueError, match='needs a model with covariance="diagonal"'):
         p.log_prob(Interval([1, 1], [2, 2]))
+
+
+def test_a_logit_with_a_straight_middle_keeps_the_digits_next_to_a_bound():
+    link = _cut_open(with_link(latent_model(), Support(0, 1), [0.3, 0.6]).link)
+    y = np.array([[1e-30], [1e-20], [0.3], [0.6]])
+    z = link.beside(y).latent(y)[:, 0]
+    np.testing.assert_allclose(np.diff(z)[[0, 2]], [np.log(1e10), 0.3 * 4 / BENT], rtol=1e-5)

@@ -32,7 +32,7 @@ def cost(data: datasets.Dataset, settings: Settings) -> Row:
     (size, gate), (x, y, *test) = FITS[data.name], next(data.splits(settings))
     arguments = jax.tree.map(jnp.float32, (x, y, np.ones(len(x)), *test))
     score = partial(held_out, size, gate)
-    functions = {"fit": score, "grad": jax.grad(score, (0, 1, 2), has_aux=True)}
+    functions: dict[str, Any] = {"fit": score, "grad": jax.grad(score, (0, 1, 2), has_aux=True)}
     runs = {name: partial(jax.jit(each), *arguments) for name, each in functions.items()}
     timings = interleave(runs, settings.repeats)
     fit, grad = timings.values()

@@ -9,19 +9,19 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from cemjax._backend.keys import read_key
-from cemjax._backend.progress import progress_bar
+from cemjax._backend.keys import Key, read_key
+from cemjax._backend.progress import Tick, progress_bar
 from cemjax._backend.threads import one_blas_thread
 from cemjax._backend.trees import cast, stays_on_device, take
-from cemjax.data.checks import distinct_rows, read_on_host
+from cemjax.data.checks import Data, distinct_rows, read_on_host
 from cemjax.data.folds import number_groups
 from cemjax.data.packing import choose_origin
 from cemjax.ensemble import calibration, recipes
 from cemjax.ensemble.fitter import resized
-from cemjax.ensemble.latent import choose_latent
+from cemjax.ensemble.latent import Contender, choose_latent
 from cemjax.ensemble.model import Ensemble
-from cemjax.ensemble.preparation import prepare
-from cemjax.ensemble.search import Trials
+from cemjax.ensemble.preparation import Setup, prepare
+from cemjax.ensemble.views import Reads
 from cemjax.fitting.loop import EMPTY
 from cemjax.fitting.reports import report_outliers
 from cemjax.model.architecture import Architecture
@@ -35,6 +35,9 @@ from cemjax.tables.schema import Schema
 
 N_MEMBERS, MANY_ROWS = 16, 20_000
 """From so many rows members differ less, and half as many serve."""
+
+LEAST_GUIDED = 0.1
+"""A trend whose members get less weight is dropped, which leaves room for larger members."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,20 +98,16 @@ def fit_ensemble(
     if not isinstance(trend, bool | np.bool_):
         raise ValueError(f"trend must be True or False; got {trend!r}.")
     Architecture(4, data.n_inputs, data.n_outputs, LinearGates).check_limits()
-    distinct, group_of, words = distinct_rows(data), None, read_key(key)
+    distinct, group_of = distinct_rows(data), None
     if groups is not None:
         group_of = number_groups(data, groups)[0][distinct.numbers]
         group_of = np.unique(group_of, return_inverse=True)[1]
         if not group_of.any():
             raise ValueError("groups must have two or more labels, so that one can be held out.")
     with progress_bar(progress, "members") as tick, one_blas_thread(), np.errstate(all="ignore"):
-        data, setup, pilots = choose_latent(
-            distinct, support, lambda rows: prepare(rows, group_of, trend, words.generator(), tick)
-        )
+        data, setup, trials = _search(distinct, support, group_of, trend, read_key(key), tick)
         report_outliers([data], choose_origin(data), setup.preprocessing.outliers)
-        fitter, guide = setup.fitter, setup.guide
-        trials = Trials.of(fitter, recipes.others(fitter.largest, guide is not None)).after(pilots)
-        shares = trials.shares(data.n_inputs)
+        fitter, guide, shares = setup.fitter, setup.guide, trials.shares(data.n_inputs)
         n_members = N_MEMBERS // (1 if data.n_rows < MANY_ROWS else 2)
         drawn = recipes.draw(shares, math.ceil(effort * n_members))
         copies = np.bincount(drawn, minlength=len(shares))
@@ -137,6 +136,22 @@ def fit_ensemble(
     model = dataclasses.replace(model, columns=columns).labelled(data)
     held_out = float(corrections.log_likelihood + setup.log_jacobian)
     return EnsembleResult(model, held_out, sizes, weights[:-1])
+
+
+def _search(
+    data: Data, support: Any, group_of: np.ndarray | None, trend: bool, key: Key, tick: Tick
+) -> Contender:
+    """All the recipes, tried in the best latent y."""
+
+    def set_up(rows: Data, trend: bool = trend) -> Setup:
+        return prepare(rows, group_of, trend, key.generator(), tick)
+
+    found = choose_latent(data, support, set_up).with_all_recipes()
+    shares = found.trials.shares(data.n_inputs)
+    is_guided = [recipe.reads >= Reads.TREND for recipe in found.trials.recipes]
+    if found.setup.guide is None or shares @ is_guided > LEAST_GUIDED:
+        return found
+    return Contender.of(found.data, set_up(found.data, trend=False)).with_all_recipes()
 
 
 def _carrying_weight(counts: np.ndarray) -> np.ndarray:

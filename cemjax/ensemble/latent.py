@@ -20,21 +20,25 @@ WORTH_REFITTING = 0.1
 
 
 class Contender(NamedTuple):
-    """Rows in one latent y, and a few members without a trend that were fitted to them."""
+    """Rows in one latent y, and recipes that were tried on them: at first a few quick pilots."""
 
     data: Data
     setup: Setup
-    pilots: Trials
+    trials: Trials
+
+    @classmethod
+    def of(cls, data: Data, setup: Setup) -> Self:
+        return cls(data, setup, Trials.of(setup.fitter, recipes.pilots(setup.fitter.largest)))
 
     @property
     def score(self) -> float:
-        """The pilots' mean held-out log-likelihood, in the user's units."""
-        return self.pilots.score() + self.setup.log_jacobian
+        """The mean held-out log-likelihood, in the user's units."""
+        return self.trials.score() + self.setup.log_jacobian
 
     @property
     def squared_error(self) -> np.ndarray:
-        """(Dy,), of the best pilot, in the user's units."""
-        held, (origin, offset, scale) = self.pilots.held_out(), self.setup.preprocessing.whitening.y
+        """(Dy,), of the best recipe, in the user's units."""
+        held, (origin, offset, scale) = self.trials.held_out(), self.setup.preprocessing.whitening.y
         z = origin + offset + scale * held.y.T.astype(np.float64)
         fitted = z - scale * held.errors
         if link := self.data.link:
@@ -43,6 +47,11 @@ class Contender(NamedTuple):
 
     def with_trend(self) -> Self:
         return self._replace(setup=self.setup.guided())
+
+    def with_all_recipes(self) -> Self:
+        fitter = self.setup.fitter
+        others = recipes.others(fitter.largest, has_trend=self.setup.guide is not None)
+        return self._replace(trials=Trials.of(fitter, others).after(self.trials))
 
 
 def choose_latent(data: Data, support: Any, prepare: Callable[[Data], Setup]) -> Contender:
@@ -54,10 +63,7 @@ def choose_latent(data: Data, support: Any, prepare: Callable[[Data], Setup]) ->
 
     def enter(link: Link | None) -> Contender:
         [latent] = with_link([data], link)
-        setup = prepare(latent)
-        return Contender(
-            latent, setup, Trials.of(setup.fitter, recipes.pilots(setup.fitter.largest))
-        )
+        return Contender.of(latent, prepare(latent))
 
     contenders = [enter(link) for link in candidate_links(data, support)]
     scores = [each.score - LEAST_GAIN * index for index, each in enumerate(contenders)]

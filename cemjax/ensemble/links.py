@@ -17,6 +17,9 @@ from cemjax.model.support import NO_KNEE, Link, Side, Support
 LEAST_GAIN = 0.005
 """Nats a row, beyond three in all, that a curve must gain; and so must each bound that it adds."""
 
+BENT = 0.02
+"""On simulators with a box for a prior, 0.1 scored up to 0.08 nats less, and a whole logit 0.9."""
+
 
 def candidate_links(data: Data, support: Any, judge: Judge | None = None) -> list[Link | None]:
     """The plainest link that keeps to the bounds, and any rival that the `judge` prefers."""
@@ -48,10 +51,8 @@ def _pair(data: Data, k: int, declared: Link | None, judge: Judge) -> tuple[Link
         for index, ends in enumerate(itertools.product(lowers, uppers))
         for link in _straightened(_link(*ends, declared), output, may_be_straight=index == 0)
     ]
-    if declared is None and lowers[0].shift == uppers[0].shift == 0:
-        # A logit bends every row, so its rival gives up a bound to be straight.
-        lone = _link(lowers[0], End(np.inf), None)
-        return links[0], next(_straightened(lone, output, may_be_straight=True))
+    if lowers[0].shift == uppers[0].shift == 0:
+        return _cut_open(links[0]), links[0]
 
     bounds = np.array(
         [[*link.support.arrays(1), link.lower.heaped, link.upper.heaped] for link in links]
@@ -86,6 +87,13 @@ def _straightened(link: Link, output: Output, may_be_straight: bool) -> Iterator
     for distance in distances if may_be_straight else distances[-1:]:
         side = getattr(link, name)._replace(knee=sign * np.log([distance]))
         yield dataclasses.replace(link, **{name: side})
+
+
+def _cut_open(logit: Link) -> Link:
+    """A logit bends every row. This is straight, except in `BENT` of the way between its bounds."""
+    knee = np.full(1, 2 / BENT - 2)
+    lower, upper = logit.lower._replace(knee=knee), logit.upper._replace(knee=-knee)
+    return dataclasses.replace(logit, lower=lower, upper=upper)
 
 
 def _joined(links: Sequence[Link]) -> Link | None:

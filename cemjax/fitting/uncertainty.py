@@ -143,7 +143,9 @@ def _changes(curvature: _Curvature, like: Components, given: Given) -> Component
         )
     leaves, structure = jax.tree.flatten(like)
     parts = np.split(roots, np.cumsum([leaf.size for leaf in leaves])[:-1], 1)
-    changes = structure.unflatten(a.reshape(len(roots), *b.shape) for a, b in zip(parts, leaves))
+    changes = jax.tree.unflatten(
+        structure, [a.reshape(len(a), *b.shape) for a, b in zip(parts, leaves)]
+    )
     # As in least squares, the coefficients answer to an unbiased noise, whatever the prior's is.
     spare = len(given.rows.y) * (given.rows.sum() - 1 - given.prior.experts.n_slopes)
     changes.experts.coefficients[:] *= np.sqrt(sum_of_squares / spare) if spare > 0 else np.nan

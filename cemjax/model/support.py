@@ -94,6 +94,7 @@ class Side(NamedTuple):
         curved: 1 where latent y follows the log of the distance from an asymptote.
         shift: how far beyond the bound that asymptote lies.
         knee: the latent value, towards this side, past which the map goes on as a straight line.
+            If the two cross about zero, the line lies between them, within a logit.
     """
 
     heaped: Array
@@ -143,9 +144,14 @@ class Link:
             side._replace(heaped=side.heaped > 0, curved=side.curved > 0) for side in (lower, upper)
         )
         through = xp.where(xp.isfinite(low), low, xp.where(xp.isfinite(high), high, 0))
-        floor = xp.where(lower.curved, low - lower.shift, 0)
-        ceiling = xp.where(upper.curved, high + upper.shift, 0)
-        return Map(low, high, step, through, floor, ceiling, lower, upper)
+        half = xp.where(lower.knee > upper.knee, lower.knee, 0)
+        lower = lower._replace(knee=xp.where(half > 0, -NO_KNEE, lower.knee))
+        upper = upper._replace(knee=xp.where(half > 0, NO_KNEE, upper.knee))
+        # A logit's slope at its middle is a quarter of its width.
+        room = xp.where(half > 0, high - low, 0) * half / (4 + 2 * half)
+        floor = xp.where(lower.curved, low - lower.shift + room, 0)
+        ceiling = xp.where(upper.curved, high + upper.shift - room, 0)
+        return Map(low, high, step, through, floor, ceiling, lower, upper, (-half, half))
 
     def observe(
         self, low: Array, high: Array | None = None, span: tuple[Any, Any] | None = None
@@ -186,7 +192,8 @@ class Map:
     """A `Link` as elementwise functions. z is latent y.
 
     Where only the lower side is curved, z = log(y - asymptote); where only the upper, the mirror
-    image of that; and where both are, their sum, which is a logit.
+    image of that; and where both are, their sum, which is a logit. A logit may be cut at its
+    middle and have a straight stretch put in. Its asymptotes are then those of the curve alone.
     """
 
     low: Array
@@ -197,6 +204,7 @@ class Map:
     ceiling: Array
     lower: Side
     upper: Side
+    straight: tuple[Array, Array]  # the z at each end of that stretch; equal if there is none
 
     @property
     def is_curved(self) -> Array:
@@ -218,32 +226,49 @@ class Map:
     def _log_distance(self, y: Array, asymptote: Array, distance: Array) -> Array:
         return xp.log(distance)
 
+    def inserted(self, z: Array) -> Array:
+        """How much of the way from 0 to `z` lies on the straight stretch."""
+        start, end = self.straight
+        return xp.where(start < end, xp.clip(z, start, end) - xp.clip(0, start, end), 0)
+
+    @property
+    def cut(self) -> tuple[Array, Array, Array]:
+        """z, y and dy/dz where the curve is cut."""
+        y, log_slope = self._curve(z := xp.clip(0, *self.straight))
+        return z, y, xp.exp(log_slope)
+
     def log_stretch(self, z: Array) -> Array:
         """log dy/dz."""
-        return self._curve(xp.clip(z, self.lower.knee, self.upper.knee))[1]
+        return self._curve(xp.clip(z - self.inserted(z), self.lower.knee, self.upper.knee))[1]
 
     def smooth(self, z: Array) -> Array:
         """y, before it is rounded or clipped."""
+        z = z - (inserted := self.inserted(z))
         inner = xp.clip(z, self.lower.knee, self.upper.knee)
         y, log_stretch = self._curve(inner)
         stretch = xp.exp(log_stretch)
-        return xp.where(self.is_curved, y + stretch * xp.where(stretch > 0, z - inner, 0), z)
+        y += stretch * xp.where(stretch > 0, z - inner, 0) + self.cut[2] * inserted
+        return xp.where(self.is_curved, y, z)
 
     def latent(self, y: Array) -> Array:
         """The inverse of `smooth`; infinite on and beyond an asymptote."""
-        floor, ceiling, is_curved = self.floor, self.ceiling, self.is_curved
+        (z_cut, y_cut, rise), is_cut = self.cut, self.straight[0] < self.straight[1]
+        inserted = self.inserted(z_cut + (y - y_cut) / rise)
         (first, _), (last, _) = self._curve(self.lower.knee), self._curve(self.upper.knee)
-        inner = xp.clip(y, first, last)
-        z, slope, end = 0 * xp.where(is_curved, floor, 0), 0.0, xp.zeros_like(y)
-        for side, sign, asymptote in ((self.lower, 1, floor), (self.upper, -1, ceiling)):
-            distance = sign * (inner - asymptote)
+        inner = xp.clip(y - rise * inserted, first, last)
+        z, slope, end = inserted, 0.0, xp.zeros_like(y)
+        sides = (self.lower, self.upper), (1, -1), (self.floor, self.ceiling), (self.low, self.high)
+        for side, sign, asymptote, bound, stop in zip(*sides, self.straight):
+            # From the bound itself, near which y may have more digits than `inner`.
+            along = y - xp.where(is_cut, bound, 0) - rise * (z_cut + inserted - stop)
+            distance = sign * xp.where(is_cut, along, inner - asymptote)
             is_at_end = side.curved & (distance <= 0)
             distance = xp.where(side.curved & ~is_at_end, distance, 1)
             z = z + sign * self._log_distance(inner, asymptote, distance)
             slope = slope + xp.where(side.curved, 1 / distance, 0)
             end = xp.where(is_at_end, -sign * np.inf, end)
-        z += slope * xp.where(is_curved & (end == 0), y - inner, 0)
-        return xp.where(is_curved, xp.where(end == 0, z, end), y)
+        z += slope * xp.where(self.is_curved & ~is_cut & (end == 0), y - inner, 0)
+        return xp.where(self.is_curved, xp.where(end == 0, z, end), y)
 
     def clipped(self, y: Array) -> Array:
         """To the bounds that carry a point mass."""

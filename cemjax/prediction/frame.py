@@ -136,21 +136,27 @@ def _pivot(link: Link, scaling: Scaling) -> tuple[Any, ...]:
     y, unit = at.smooth(z), scale * xp.exp(at.log_stretch(origin + offset))
 
     # These distances can be far too small to find by subtraction.
-    width = at.ceiling - at.floor
-    floor = -xp.where(is_both, width / (1 + xp.exp(-z)), xp.where(lower.curved, xp.exp(z), 0))
-    ceiling = xp.where(is_both, width / (1 + xp.exp(z)), xp.where(upper.curved, xp.exp(-z), 0))
+    width, inserted, (start, end) = at.ceiling - at.floor, at.inserted(z), at.straight
+    floor = -xp.where(
+        is_both, width / (1 + xp.exp(inserted - z)), xp.where(lower.curved, xp.exp(z), 0)
+    )
+    ceiling = xp.where(
+        is_both, width / (1 + xp.exp(z - inserted)), xp.where(upper.curved, xp.exp(-z), 0)
+    )
     lengths = (
-        xp.where(lower.curved, floor + lower.shift, at.low - y),
-        xp.where(upper.curved, ceiling - upper.shift, at.high - y),
+        xp.where(lower.curved, floor + lower.shift - at.cut[2] * (inserted - start), at.low - y),
+        xp.where(upper.curved, ceiling - upper.shift + at.cut[2] * (end - inserted), at.high - y),
         at.step,
         xp.fmod(at.through - y, xp.where(at.step > 0, at.step, 1)),
         floor,
         ceiling,
     )
     sides = (side._replace(knee=xp.where(is_curved, side.knee - z, 0)) for side in (lower, upper))
+    straight = xp.where(start < end, start - z, 0), xp.where(start < end, end - z, 0)
     latent_unit = xp.where(is_curved, 1, scale)
+    fields: list[Any] = [*(length / unit for length in lengths), *sides, straight]
     return (
-        _Pivoted(*(length / unit for length in lengths), *sides),
+        _Pivoted(*fields),
         (origin - z + offset) / latent_unit,
         scale / latent_unit,
         split_shift(y, unit),
