@@ -83,6 +83,13 @@ def test_a_box_bends_no_line_and_a_useless_trend_is_dropped(rng):
     assert abs(cemjax.predict(model, [1.0, 0]).sample(0, 2000)).max() < 1
 
 
+def test_wide_noise_does_not_pile_up_on_a_bound(rng):
+    share = rng.uniform(0, 1, 500)
+    x = np.c_[share + 0.05 * rng.normal(size=500), rng.normal(size=500)]
+    p = cemjax.predict(cemjax.fit_ensemble(0, x, share, trend=False).model, [0.0, 0])
+    assert p.cdf(1e-6) < 1e-3
+
+
 def test_a_trend_learns_nothing_from_noise(rng):
     x, y = rng.normal(size=(2500, 6)), rng.normal(size=2500)
     model = cemjax.fit_ensemble(0, x[:500], y[:500]).model

@@ -11,7 +11,7 @@ import cemjax
 from cemjax import Interval, Support
 from cemjax.data.checks import read
 from cemjax.data.targets import choose_link
-from cemjax.ensemble.links import BENT, _cut_open
+from cemjax.ensemble.links import _cut_open
 from cemjax.tables.columns import Flat
 
 WEIGHTS, MEANS, DEVIATIONS = (
@@ -228,7 +228,7 @@ def test_several_outputs_keep_their_correlation():
 
 
 def test_a_logit_with_a_straight_middle_keeps_the_digits_next_to_a_bound():
-    link = _cut_open(with_link(latent_model(), Support(0, 1), [0.3, 0.6]).link)
+    link = _cut_open(with_link(latent_model(), Support(0, 1), [0.3, 0.6]).link, 0.02)
     y = np.array([[1e-30], [1e-20], [0.3], [0.6]])
     z = link.beside(y).latent(y)[:, 0]
-    np.testing.assert_allclose(np.diff(z)[[0, 2]], [np.log(1e10), 0.3 * 4 / BENT], rtol=1e-5)
+    np.testing.assert_allclose(np.diff(z)[[0, 2]], [np.log(1e10), 0.3 * 4 / 0.02], rtol=1e-5)

@@ -53,6 +53,17 @@ def test_gates_between_far_lines_have_those_of_logistic_regression(rng):
     )
 
 
+def test_an_expert_without_noise_leaves_the_errors_of_another_alone(rng):
+    x, y, is_steep = two_lines(rng, gap=10)
+    y = np.where(is_steep, y, 0)
+    model = cemjax.fit(0, x, y, 2, gate="linear").model
+    design = np.c_[np.ones(500), x][is_steep]
+    variance = np.linalg.lstsq(design, y[is_steep])[1][0] / (len(design) - 3)
+    expected = np.sqrt(variance * np.diag(np.linalg.inv(design.T @ design)))[1:]
+    found = cemjax.standard_errors(model, x, y).Gamma[model.parameters().nu.argmax(), 0]
+    np.testing.assert_allclose(found, expected, rtol=0.03)
+
+
 def test_intervals_for_two_lines_cover_as_they_should(rng):
     covered = []
     for x, y, _ in zip(*two_lines(rng, (150, 500))):
@@ -73,6 +84,6 @@ def test_other_rows_than_those_fitted_are_refused(rng):
         result.summary(x, y, weights=np.full(500, 2))
     with pytest.raises(ValueError, match="one Model"):
         cemjax.standard_errors(result, x, y)
-    wide = cemjax.initialize(0, rng.normal(size=(500, 40)), y, 3, n_init=1)
+    wide = cemjax.initialize(0, x := rng.normal(size=(500, 40)), y, 3, n_init=1)
     with pytest.raises(ValueError, match="over the limit of 2048"):
         cemjax.standard_errors(wide, x, y)

@@ -105,9 +105,8 @@ class Rows:
 
     def products(self, first: Array, second: Array | None = None) -> Array:
         """(I, N) and (J, N) to (I, J) weighted sums of products; by default, `first` twice."""
-        if second is None and not xp.on_device(
-            first, self.weights
-        ):  # NumPy finds that half the work will do
+        # NumPy finds that half the work will do; under XLA a root would only spoil derivatives.
+        if second is None and not xp.on_device(first, self.weights):
             rooted = first * xp.sqrt(self.weights[:1])
             return rooted @ rooted.T
         return self.across(

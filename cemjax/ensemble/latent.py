@@ -68,7 +68,7 @@ def choose_latent(data: Data, support: Any, prepare: Callable[[Data], Setup]) ->
     contenders = [enter(link) for link in candidate_links(data, support)]
     scores = [each.score - LEAST_GAIN * index for index, each in enumerate(contenders)]
     chosen = contenders[np.lexsort(np.array([scores, _are_sound(contenders)]))[-1]].with_trend()
-    if chosen.setup.guide is None or data.n_outputs > 1:
+    if chosen.setup.guide is None or data.n_outputs > 1 or support is None:
         return chosen
 
     numbers, fitted = chosen.setup.regression(BLOCK_ROWS)

@@ -17,12 +17,12 @@ from cemjax.model.support import NO_KNEE, Link, Side, Support
 LEAST_GAIN = 0.005
 """Nats a row, beyond three in all, that a curve must gain; and so must each bound that it adds."""
 
-BENT = 0.02
-"""On simulators with a box for a prior, 0.1 scored up to 0.08 nats less, and a whole logit 0.9."""
+BENDS = (0.02, 0.2)
+"""A short bend spoils no line, but noise that is wider piles up against the bound."""
 
 
 def candidate_links(data: Data, support: Any, judge: Judge | None = None) -> list[Link | None]:
-    """The plainest link that keeps to the bounds, and any rival that the `judge` prefers."""
+    """The plainest link that keeps to the bounds, and any rivals that the `judge` prefers."""
     declared = None
     if isinstance(support, Support):
         declared = choose_link([data], {"support": support})
@@ -33,27 +33,30 @@ def candidate_links(data: Data, support: Any, judge: Judge | None = None) -> lis
         return [None]
 
     judge = judge or Judge.by_ridge(data)
-    pairs = [
-        _pair(data, k, declared and declared.select([k]), judge) for k in range(data.n_outputs)
+    each = [
+        _rivals(data, k, declared and declared.select([k]), judge) for k in range(data.n_outputs)
     ]
-    has_rival = any(plain is not rival for plain, rival in pairs)
-    return [cast(_joined(links), data.dtype) for links in [*zip(*pairs)][: 1 + has_rival]]
+    return [
+        cast(_joined([own[min(rank, len(own) - 1)] for own in each]), data.dtype)
+        for rank in range(max(map(len, each)))
+    ]
 
 
-def _pair(data: Data, k: int, declared: Link | None, judge: Judge) -> tuple[Link, Link]:
-    """The plainest link of output k, and its rival, which may be itself."""
+def _rivals(data: Data, k: int, declared: Link | None, judge: Judge) -> list[Link]:
+    """The links of output k that held-out rows should choose among, the plainest first."""
     low, high = (end[:, k] for end in data.ends)
     output = Output.of(low, high, data.weights)
     # Heaps would leave several outputs independent within each expert, which costs more.
     lowers, uppers = output.both_ends(declared, may_be_heaped=data.n_outputs == 1)
+    if lowers[0].shift == uppers[0].shift == 0:
+        logit = _link(lowers[0], uppers[0], declared)
+        return [*(_cut_open(logit, bent) for bent in BENDS), logit]
+
     links = [
         link
         for index, ends in enumerate(itertools.product(lowers, uppers))
         for link in _straightened(_link(*ends, declared), output, may_be_straight=index == 0)
     ]
-    if lowers[0].shift == uppers[0].shift == 0:
-        return _cut_open(links[0]), links[0]
-
     bounds = np.array(
         [[*link.support.arrays(1), link.lower.heaped, link.upper.heaped] for link in links]
     )
@@ -61,7 +64,7 @@ def _pair(data: Data, k: int, declared: Link | None, judge: Judge) -> tuple[Link
     scores = [judge.score(k, link) for link in links] - n_changes * (
         LEAST_GAIN + 3 / judge.data.n_rows
     )
-    return links[0], links[int(np.nan_to_num(scores, nan=-np.inf).argmax())]
+    return [links[index] for index in sorted({0, np.nan_to_num(scores, nan=-np.inf).argmax()})]
 
 
 def _link(lower: End, upper: End, declared: Link | None) -> Link:
@@ -89,9 +92,9 @@ def _straightened(link: Link, output: Output, may_be_straight: bool) -> Iterator
         yield dataclasses.replace(link, **{name: side})
 
 
-def _cut_open(logit: Link) -> Link:
-    """A logit bends every row. This is straight, except in `BENT` of the way between its bounds."""
-    knee = np.full(1, 2 / BENT - 2)
+def _cut_open(logit: Link, bent: float) -> Link:
+    """A logit bends every row. This is straight, except in a `bent` share of its range."""
+    knee = np.full(1, 2 / bent - 2)
     lower, upper = logit.lower._replace(knee=knee), logit.upper._replace(knee=-knee)
     return dataclasses.replace(logit, lower=lower, upper=upper)
 

@@ -89,6 +89,8 @@ class FitResult:
             return summarize_fit(self, None)
         if x is None or y is None or self._joint_gates is not None:
             raise ValueError('Standard errors need both x and y, and a method other than "em".')
+        if self.status != Status.CONVERGED:
+            raise ValueError(f"Standard errors need an optimum. {self.message}")
         prior = Prior._make(None if field < 0 else field for field in np.asarray(self._stated))
         uncertainty = Uncertainty.of(self.model, x, y, weights, prior, self._frozen)
         if not np.isclose(uncertainty.n_rows, self.n_rows, rtol=1e-4):

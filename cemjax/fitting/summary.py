@@ -114,11 +114,13 @@ def summarize_fit(result: Any, uncertainty: Uncertainty | None) -> Summary:
     header = [f"component {m}" for m in range(model.n_components)]
     shares = np.asarray(result.shares)
     estimate = "the MAP estimate" if result.is_map else "maximum likelihood"
-    covariance = f"{model.covariance} covariances, " * (model.covariance != "full")
-    covariance += "heavy tails, " * (model.tails == "heavy")
+    kinds = f"{model.covariance} covariances, " * (model.covariance != "full")
+    kinds += "heavy tails, " * (model.tails == "heavy")
+    kinds += f"frozen {result._frozen}, " * bool(result._frozen)
     parts = [
-        f"{model.n_components} components, {model.gate} gates, {covariance}"
-        f"{model.n_parameters} free parameters, {float(result.n_rows):.8g} rows\n"
+        f"{model.n_components} components, {model.gate} gates, {kinds}"
+        f"{model.count_parameters(result._frozen)} free parameters, "
+        f"{float(result.n_rows):.8g} rows\n"
         f"{Status(int(result.status)).name} after {int(result.n_iter)} iterations\n"
         f"log-likelihood {float(result.log_likelihood):.5g} per row\n"
         f"BIC {float(result.bic):.6g}, AIC {float(result.aic):.6g}, evaluated at {estimate}",

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from cemjax._backend.hardware import bucket
-from cemjax._backend.linalg import jitter
+from cemjax._backend.linalg import invert_lower, jitter
 from cemjax._backend.programs import program
 from cemjax._backend.trees import cast, is_traced
 from cemjax.data.checks import read_on_host, require_alike
@@ -19,6 +19,7 @@ from cemjax.fitting.optimum import Given, Optimum
 from cemjax.fitting.options import StaticOptions, read_options
 from cemjax.fitting.setup import prepare
 from cemjax.fitting.sources import DeviceRows
+from cemjax.model.architecture import Architecture
 from cemjax.model.components import Components, Part
 from cemjax.model.model import Model
 from cemjax.model.parameters import Parameters, regressions
@@ -27,12 +28,18 @@ from cemjax.preparation.priors import Prior
 MOST_PARAMETERS = 2048
 """The curvature takes a pass for each, and is factorised whole."""
 
-MOST_GAIN = 0.01
-"""Nats a row. A model that one Newton step would raise by more is no fit to these rows."""
+MOST_GAIN, MOST_GAIN_PER_ROW = 2, 1e-3
+"""In nats. A model that one Newton step would raise by more is no fit to these rows."""
 
 
 def standard_errors(
-    model: Model, x: Any, y: Any, *, weights: Any = None, prior: Prior | None = None
+    model: Model,
+    x: Any,
+    y: Any,
+    *,
+    weights: Any = None,
+    prior: Prior | None = None,
+    freeze: Part | None = None,
 ) -> Parameters:
     """The standard errors of `model.parameters()`, from the curvature of the fit's objective.
 
@@ -40,7 +47,7 @@ def standard_errors(
     `result.summary(x, y)` has theirs.
 
     Args:
-        x, y, weights, prior: those that `model` was fitted with.
+        x, y, weights, prior, freeze: those that `model` was fitted with.
 
     Example:
         >>> import numpy as np, cemjax
@@ -49,7 +56,7 @@ def standard_errors(
         >>> cemjax.standard_errors(model, x, x + noise).Gamma.round(2).item()
         0.05
     """
-    return Uncertainty.of(model, x, y, weights, prior).of_parameters()
+    return Uncertainty.of(model, x, y, weights, prior, freeze).of_parameters()
 
 
 class Uncertainty(NamedTuple):
@@ -61,15 +68,19 @@ class Uncertainty(NamedTuple):
 
     @classmethod
     def of(
-        cls, model: Model, x: Any, y: Any, weights: Any, prior: Any, frozen: Part | None = None
+        cls, model: Model, x: Any, y: Any, weights: Any, prior: Any, frozen: Part | None
     ) -> Self:
         _require_one(model)
         data = read_on_host(x, y, weights, model.schema)
         require_alike("the data", data, model)
         [data] = with_link([data], model.link)
         origin = choose_origin(data)
-        options = {"init": model, "prior": prior, "freeze": frozen, "max_iter": 0}
+        options: dict[str, Any] = {"init": model, "prior": prior, "freeze": frozen, "max_iter": 0}
+        if model.n_components == 1 and frozen is None:  # then the gate is never read
+            options["gate"] = "constant"
         static, traced = read_options(0, data, model.n_components, options, origin)
+
+        _require_small(static.architecture)
 
         # The set-up of the fit again, since the prior is stated in its units.
         rows = pack([data], origin, bucket(data.n_rows))
@@ -78,7 +89,7 @@ class Uncertainty(NamedTuple):
         with np.errstate(all="ignore"):
             given = Given(units.apply(rows), setup.problem.prior, frozen and components)
         curvature = cast(jax.device_get(_curvature(static, components, given)), np.float64)
-        changes = _changes(curvature, components, given)
+        changes = _changes(curvature, cast(components, np.float64), given)
         model = Model.all_open(components, units.whitening, model.columns)
         model = dataclasses.replace(model, aliases=units.aliases)
         return cls(cast(model, np.float64), changes, float(given.rows.sum()))
@@ -106,7 +117,10 @@ def _require_one(model: Any) -> None:
             "model must be one Model, such as result.model, outside any JAX transformation; got "
             f"{type(model).__name__}."
         )
-    if (size := sum(leaf.size for leaf in jax.tree.leaves(model.components))) > MOST_PARAMETERS:
+
+
+def _require_small(architecture: Architecture) -> None:
+    if (size := architecture.n_components * architecture.floats_per_component) > MOST_PARAMETERS:
         raise ValueError(
             f"model holds {size} numbers, over the limit of {MOST_PARAMETERS} for standard errors. "
             "Use bootstrap, fewer components or simpler gates."
@@ -117,7 +131,7 @@ class _Curvature(NamedTuple):
     gradient: Any
     hessian: Any
     projection: Any  # on the directions that are free
-    sum_of_squares: Any  # of the residuals, in their experts' deviations
+    dispersion: Any  # (M or 1, Dy, Dy): the mean square of the residuals e
 
 
 @program(maps=600, n_static=1)
@@ -125,21 +139,24 @@ def _curvature(static: StaticOptions, components: Components, given: Given) -> _
     optimum = Optimum.at(static, components, given)
     axes = jnp.eye(len(optimum.vector), dtype=optimum.vector.dtype)
     point = optimum.point(optimum.vector, given)
+    experts, sums = components.experts, point.statistics.experts
+    count, scatter = experts.pool(sums.counts[:, None], experts.scatter(sums), given.prior.active)
     return _Curvature(
         optimum.free(point.gradient),
         lax.map(optimum.hessian(), axes),
         jax.vmap(optimum.project)(axes),
-        components.experts.sum_of_squares(point.statistics.experts),
+        scatter / (count[..., None] + 1e-10),
     )
 
 
 def _changes(curvature: _Curvature, like: Components, given: Given) -> Components:
-    gradient, hessian, projection, sum_of_squares = curvature
+    gradient, hessian, projection, dispersion = curvature
+    n_rows = float(given.rows.sum())
     roots, is_firm = _inverse_root(hessian, projection, jitter(given.rows.y.dtype) ** 1.25)
-    if not np.square(roots[is_firm] @ gradient).sum() / 2 < MOST_GAIN * given.rows.sum():
+    if not np.square(roots[is_firm] @ gradient).sum() / 2 < MOST_GAIN + MOST_GAIN_PER_ROW * n_rows:
         raise ValueError(
             "model is not at an optimum of these rows under this prior, so its curvature says "
-            "nothing. Pass the rows, weights and prior of a fit that converged."
+            "nothing. Pass the rows, weights, prior and freeze of its fit; or fit to a lower tol."
         )
     leaves, structure = jax.tree.flatten(like)
     parts = np.split(roots, np.cumsum([leaf.size for leaf in leaves])[:-1], 1)
@@ -147,8 +164,11 @@ def _changes(curvature: _Curvature, like: Components, given: Given) -> Component
         structure, [a.reshape(len(a), *b.shape) for a, b in zip(parts, leaves)]
     )
     # As in least squares, the coefficients answer to an unbiased noise, whatever the prior's is.
-    spare = len(given.rows.y) * (given.rows.sum() - 1 - given.prior.experts.n_slopes)
-    changes.experts.coefficients[:] *= np.sqrt(sum_of_squares / spare) if spare > 0 else np.nan
+    spare, factor = n_rows - 1 - float(given.prior.experts.n_slopes), like.experts.factor
+    squares, axes = np.linalg.eigh(dispersion)
+    sizes = np.sqrt(abs(squares) * (n_rows / spare if spare > 0 else np.nan))
+    stretch = invert_lower(factor) @ (axes * sizes[:, None]) @ axes.mT @ factor
+    changes.experts.coefficients[:] = stretch @ changes.experts.coefficients
     return changes
 
 

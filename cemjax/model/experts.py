@@ -267,11 +267,7 @@ class Experts:
         """A function of these experts with the gradient that Q has where `sums` were taken."""
         heights = (sums.counts[:, None] * self.log_diagonal).sum()
         heights += 0.0 if self.tails is None else self._of_rungs(sums.rungs)
-        return heights - self.sum_of_squares(sums)
-
-    def sum_of_squares(self, sums: ExpertSums) -> Array:
-        """Sum h u e'e, over rows and experts."""
-        return (sums.residual_moments.T * self._residual_map).sum()
+        return heights - (sums.residual_moments.T * self._residual_map).sum()
 
     def pool(self, count: Array, scatter: Array, active: Array) -> tuple[Array, Array]:
         """What each covariance is estimated from, given each expert's (M, Dy) and (M, Dy, Dy)."""
@@ -302,7 +298,7 @@ class Experts:
         change = self._coefficient_step(gradient, self.curvature(moments, prior, exact=True))
         shift = matmul(U, change)
         cross = matmul(shift, sums.residual_moments.T[..., : self.n_inputs + 1].mT)
-        before = self._scatter(sums)
+        before = self.scatter(sums)
         after = before - cross - cross.mT + sandwich(shift, Dense.matrices(moments))
         count, after = self._with_pseudo_rows(after, gradient, sums, prior)
 
@@ -325,7 +321,7 @@ class Experts:
         self, gradient: Self, curvature: Curvature, sums: ExpertSums, prior: ExpertPrior
     ) -> Callable[[Self], Self]:
         """The linear map that takes `gradient` to the change that `maximize` makes, nearly."""
-        count, scatter = self._with_pseudo_rows(self._scatter(sums), gradient, sums, prior)
+        count, scatter = self._with_pseudo_rows(self.scatter(sums), gradient, sums, prior)
         U, count, scatter = self.factor[: len(count)], count + 1e-3, abs(diagonal(scatter))
         # With the logarithmic mean as curvature, one step lands on the variance scatter / count.
         log_ratio = jnp.log(jnp.maximum(scatter / count, 1e-3))
@@ -351,7 +347,7 @@ class Experts:
         root = invert_lower(self.factor)
         return matmul(root, curvature.solve(matmul(root.mT, gradient.coefficients)))
 
-    def _scatter(self, sums: ExpertSums) -> Array:
+    def scatter(self, sums: ExpertSums) -> Array:
         """Sum h e e': (M, Dy, Dy)."""
         scatter = matmul(sums.residual_moments.T, self._residual_map.mT)
         return (scatter + scatter.mT) / 2
@@ -360,7 +356,7 @@ class Experts:
         self, scatter: Array, gradient: Self, sums: ExpertSums, prior: ExpertPrior
     ) -> tuple[Array, Array]:
         """The pooled counts and `scatter`, plus rows that pull on the noise as the prior does."""
-        count, before = self.pool(sums.counts[:, None], self._scatter(sums), prior.active)
+        count, before = self.pool(sums.counts[:, None], self.scatter(sums), prior.active)
         least, scatter = self.pool(self._noise_prior(prior)[1], scatter, prior.active)
         pull = gradient.log_diagonal - (count - diagonal(before))
         pseudo_count = jnp.maximum(pull + least, 0)
