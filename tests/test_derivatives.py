@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from samples import score, unconverged, wave
 from sklearn.datasets import load_diabetes
@@ -94,7 +95,14 @@ def test_conjugate_gradients_solve_or_say_that_they_did_not(rng):
     assert not solve(100, 0 * target[0]).any()
 
 
-@pytest.mark.parametrize(("part", "method"), [("gates", "accelerated"), ("experts", "cem")])
+@pytest.mark.parametrize(
+    ("part", "method"),
+    [
+        ("gates", "accelerated"),
+        ("experts", "cem"),
+        ("experts", optax.adamw(0.05, weight_decay=0.01)),
+    ],
+)
 def test_a_frozen_part_is_that_of_init_and_the_other_is_fitted(part, method):
     (x, y), (new_x, new_y) = wave(), wave(seed=1)
     new_x, new_y = 0.8 * new_x + 0.3, new_y + 0.2

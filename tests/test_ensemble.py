@@ -70,7 +70,8 @@ def test_a_mixture_finds_its_trend_once_and_keeps_no_tracer(result, monkeypatch)
         p = cemjax.predict(result.model, x)
         return jax.lax.cond(x[0] > 0, p.mean, p.std)
 
-    assert jax.eval_shape(in_two_traces, X[0]).shape == ()
+    jax.eval_shape(in_two_traces, X[0])
+    assert len(calls) == 3
 
 
 def test_a_box_bends_no_line_and_a_useless_trend_is_dropped(rng):

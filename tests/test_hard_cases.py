@@ -13,6 +13,9 @@ from scipy import stats
 
 import cemjax
 from cemjax import Prior, StrayRowWarning
+from cemjax.data.checks import read
+from cemjax.data.targets import choose_link
+from cemjax.ensemble import latent
 
 (X, Y), (X_TEST, Y_TEST) = wave(), wave(seed=1)
 
@@ -182,6 +185,16 @@ def test_an_ensemble_keeps_the_precision_of_a_line_over_many_decades(rng):
         model = cemjax.fit_ensemble(0, x[:2000], y[:2000], effort=0.3).model
     errors = (cemjax.predict(model, x[2000:]).mean() - y[2000:])[inside]
     assert errors.std() < 0.02 * y[2000:][inside].std()
+
+
+def test_a_logarithm_that_spoils_the_mean_is_passed_over(rng, monkeypatch):
+    x, y = (each[:2000] for each in many_decades(rng))
+    logarithm = choose_link([read(x, y)], {"support": cemjax.Support(low=0)})
+    monkeypatch.setattr(latent, "candidate_links", lambda *_: [None, logarithm])
+    monkeypatch.setattr(latent, "LEAST_GAIN", -100)  # as if its likelihood were far the higher
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", StrayRowWarning)
+        assert cemjax.fit_ensemble(0, x, y, effort=0.3, trend=False).model.link is None
 
 
 def test_a_far_group_of_inputs_is_kept_and_fitted(base, rng):
