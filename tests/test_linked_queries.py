@@ -11,7 +11,7 @@ import cemjax
 from cemjax import Interval, Support
 from cemjax.data.checks import read
 from cemjax.data.targets import choose_link
-from cemjax.ensemble.links import _cut_open
+from cemjax.ensemble.links import BENDS, _cut_open
 from cemjax.tables.columns import Flat
 
 WEIGHTS, MEANS, DEVIATIONS = (
@@ -225,6 +225,16 @@ def test_several_outputs_keep_their_correlation():
         p.given({0: -1.0})
     with pytest.raises(ValueError, match='needs a model with covariance="diagonal"'):
         p.log_prob(Interval([1, 1], [2, 2]))
+
+
+@pytest.mark.parametrize("bent", BENDS)
+def test_a_straight_middle_holds_in_float32(bent):
+    link = _cut_open(with_link(latent_model(), Support(2, 5), [3, 4]).link, bent)
+    y = np.linspace(2.001, 4.999, 50, dtype=np.float32)[:, None]
+    z = link.beside(y.astype(float)).latent(y.astype(float)).astype(np.float32)
+    at = link.beside(y)
+    np.testing.assert_allclose(at.smooth(z), y, atol=1e-5)
+    np.testing.assert_allclose(at.latent(y), z, atol=1e-4 / bent)
 
 
 def test_a_logit_with_a_straight_middle_keeps_the_digits_next_to_a_bound():

@@ -17,8 +17,9 @@ from cemjax.model.support import NO_KNEE, Link, Side, Support
 LEAST_GAIN = 0.005
 """Nats a row, beyond three in all, that a curve must gain; and so must each bound that it adds."""
 
-BENDS = (0.02, 0.2)
-"""A short bend spoils no line, but noise that is wider piles up against the bound."""
+BENDS = (1e-4, 0.02, 0.2)
+"""A short bend spoils no line, but noise that is wider piles up against the bound. The first is
+the least that float32 resolves."""
 
 
 def candidate_links(data: Data, support: Any, judge: Judge | None = None) -> list[Link | None]:

@@ -148,10 +148,12 @@ class Link:
         lower = lower._replace(knee=xp.where(half > 0, -NO_KNEE, lower.knee))
         upper = upper._replace(knee=xp.where(half > 0, NO_KNEE, upper.knee))
         # A logit's slope at its middle is a quarter of its width.
-        room = xp.where(half > 0, high - low, 0) * half / (4 + 2 * half)
+        whole = xp.where(lower.curved & upper.curved, high + upper.shift - (low - lower.shift), 1)
+        width = whole / (1 + half / 2)
+        room = half * width / 4
         floor = xp.where(lower.curved, low - lower.shift + room, 0)
         ceiling = xp.where(upper.curved, high + upper.shift - room, 0)
-        return Map(low, high, step, through, floor, ceiling, lower, upper, (-half, half))
+        return Map(low, high, step, through, floor, ceiling, width, lower, upper, (-half, half))
 
     def observe(
         self, low: Array, high: Array | None = None, span: tuple[Any, Any] | None = None
@@ -202,6 +204,7 @@ class Map:
     through: Array  # a point of the grid
     floor: Array  # this and the next are the asymptotes, or 0 where there is none
     ceiling: Array
+    width: Array  # between them, where there are both
     lower: Side
     upper: Side
     straight: tuple[Array, Array]  # the z at each end of that stretch; equal if there is none
@@ -217,7 +220,7 @@ class Map:
         both = lower & upper
         from_floor = xp.where(both, z < 0, lower)
         exponent = xp.where(self.is_curved, xp.where(from_floor, z, -z), 0)
-        odds, width = xp.exp(exponent), xp.where(both, ceiling - floor, 1)
+        odds, width = xp.exp(exponent), self.width
         total = xp.where(both, 1 + odds, 1)
         distance = width * odds / total
         y = xp.where(from_floor, floor + distance, xp.where(upper, ceiling - distance, z))

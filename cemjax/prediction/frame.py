@@ -136,7 +136,7 @@ def _pivot(link: Link, scaling: Scaling) -> tuple[Any, ...]:
     y, unit = at.smooth(z), scale * xp.exp(at.log_stretch(origin + offset))
 
     # These distances can be far too small to find by subtraction.
-    width, inserted, (start, end) = at.ceiling - at.floor, at.inserted(z), at.straight
+    width, inserted, (start, end) = at.width, at.inserted(z), at.straight
     floor = -xp.where(
         is_both, width / (1 + xp.exp(inserted - z)), xp.where(lower.curved, xp.exp(z), 0)
     )
@@ -150,6 +150,7 @@ def _pivot(link: Link, scaling: Scaling) -> tuple[Any, ...]:
         xp.fmod(at.through - y, xp.where(at.step > 0, at.step, 1)),
         floor,
         ceiling,
+        width,
     )
     sides = (side._replace(knee=xp.where(is_curved, side.knee - z, 0)) for side in (lower, upper))
     straight = xp.where(start < end, start - z, 0), xp.where(start < end, end - z, 0)
