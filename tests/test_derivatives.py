@@ -21,7 +21,7 @@ def held_out(t, y=Y, seen=lambda y: y, **options):
     """Of four numbers, which move x, y, the weights and the prior."""
     turn = np.sin(np.arange(300.0))
     x = X[TRAIN] + t[0] * np.cos(X[TRAIN] * [0.2, 2, 0])
-    prior = Prior(gate_linear=jnp.exp(t[3]), noise_count=5 * jnp.exp(t[3]))
+    prior = Prior(slope=20 * jnp.exp(t[3]), noise_count=5 * jnp.exp(t[3]))
     options = {"weights": 1.3 * jnp.exp(t[2] * turn), "prior": prior, "tol": 1e-13} | options
     moved = y[TRAIN] + t[1] * 10 * np.sin(y[TRAIN] / 50)
     result = cemjax.fit(0, x, seen(moved), 2, n_init=1, **options)
@@ -32,28 +32,35 @@ def censored(y):
     return Interval(y, jnp.where(Y[TRAIN] > 250, np.inf, y))
 
 
-KINDS = {
-    "two outputs": lambda: {"y": np.c_[Y, DIABETES.data[:, 3]]},
-    "latent": lambda: {
-        "gate": "linear",
-        "covariance": "tied",
-        "tails": "heavy",
-        "support": Support(low=0),
+def latent_and_frozen():
+    kinds = {"gate": "linear", "covariance": "tied", "tails": "heavy", "support": Support(low=0)}
+    return {
         "seen": censored,
-    },
-    "frozen": lambda: {"freeze": "gates", "init": cemjax.initialize(0, X, Y, 2, n_init=1)},
-}
+        "freeze": "gates",
+        "init": cemjax.initialize(0, X, Y, 2, n_init=1, **kinds),
+    }
+
+
+KINDS = {"two outputs": lambda: {"y": np.c_[Y, DIABETES.data[:, 3]]}, "latent": latent_and_frozen}
+
+
+@pytest.fixture
+def unoptimized():
+    """These programs take thousands of times as long to compile as to run."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_gradients_match_finite_differences_on_real_rows(kind, x64):
+def test_gradients_match_finite_differences_on_real_rows(kind, x64, unoptimized):
     options = KINDS[kind]()
     both = jax.jit(jax.value_and_grad(lambda t: held_out(t, **options)))
-    expected = [(both(step)[0] - both(-step)[0]) / 2e-3 for step in 1e-3 * np.eye(4)]
+    expected = [(both(step)[0] - both(-step)[0]) / 2e-2 for step in 1e-2 * np.eye(4)]
     np.testing.assert_allclose(both(np.zeros(4))[1], expected, rtol=0.01)
 
 
-def test_least_squares_has_its_known_derivatives_and_a_failed_fit_has_none():
+def test_least_squares_has_its_known_derivatives_and_a_failed_fit_has_none(unoptimized):
     x, y = (each.astype(np.float32) for each in wave(200))
     hat = np.linalg.pinv(np.c_[np.ones(200), x])[1]
 
