@@ -38,6 +38,7 @@ from jax.nn import logsumexp, softmax
 from cemjax._backend import hardware, xp
 from cemjax._backend.linalg import matmul
 from cemjax._backend.programs import program
+from cemjax._backend.trees import is_traced
 from cemjax.data.checks import read, require_alike, require_valid
 from cemjax.data.packing import pack
 from cemjax.data.rows import Rows
@@ -191,7 +192,7 @@ def _read(model: Model, other: Model | None, x: Any, y: Any, weights: Any) -> Ro
         raise ValueError("The two models must have the same number of components, and one support.")
     [data] = with_link([data], model.link)
     require_independent(data, model.architecture)
-    if not data.stays_on_device:
+    if not is_traced(data.arrays):
         require_valid(data)
     origin = xp.concatenate([model.whitening.x.origin, model.whitening.y.origin])
     return pack([data], origin, data.n_rows)

@@ -1,9 +1,13 @@
 """Each way to fit, as a function from x, y and weights to a model."""
 
+from unittest import mock
+
 import numpy as np
 
 import cemjax
 from cemjax.sklearn import CEMRegressor
+from cemjax.trend import model as trend
+from cemjax.trend import smooth
 
 
 def fitter_of(way, size, effort=0.15):
@@ -13,7 +17,11 @@ def fitter_of(way, size, effort=0.15):
         if way == "regressor":
             return CEMRegressor(size, 0).fit(x, y, weights).model_
         if way == "ensemble":
-            return cemjax.fit_ensemble(0, x, y, weights=weights, effort=effort).model
+            with (  # a coarse trend, in a seventh of the time
+                mock.patch.multiple(trend, BLOCK_ROWS=192, N_LOCAL_BLOCKS=4),
+                mock.patch.object(smooth, "MOST_CENTRES", 256),
+            ):
+                return cemjax.fit_ensemble(0, x, y, weights=weights, effort=effort).model
         weights = np.ones(len(y)) if weights is None else weights
         if way == "many":
             return cemjax.fit_many(0, [x], [y], size, weights=[weights])[0].model

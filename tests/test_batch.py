@@ -25,6 +25,14 @@ def assert_same_fit(found, expected):
     assert found.objective == pytest.approx(float(expected.objective), abs=2e-3)
 
 
+def assert_same_fits(found, expected):
+    """Rounding can decide which of a search's two runs ends higher."""
+    gaps = [abs(a.history.objective[0] - b.history.objective[0]) for a, b in zip(found, expected)]
+    for i in np.argsort(gaps)[:-1]:
+        assert_same_fit(found[i], expected[i])
+    np.testing.assert_allclose(found.objective, [each.objective for each in expected], atol=0.01)
+
+
 @pytest.fixture(scope="module")
 def batch():
     return cemjax.fit_many(KEY, XS, YS, 4, batch_size=3)
@@ -32,12 +40,7 @@ def batch():
 
 def test_each_fit_equals_a_single_fit(batch):
     assert len(batch) == len(list(batch)) == len(batch.message) == 8
-    singles = [single(i, XS[i], YS[i]) for i in range(8)]
-    # Rounding can decide which of a search's two runs ends higher.
-    gaps = [abs(a.history.objective[0] - b.history.objective[0]) for a, b in zip(batch, singles)]
-    for i in np.argsort(gaps)[:-1]:
-        assert_same_fit(batch[i], singles[i])
-    np.testing.assert_allclose(batch.objective, [each.objective for each in singles], atol=0.01)
+    assert_same_fits(batch, [single(i, XS[i], YS[i]) for i in range(8)])
     assert batch[-1].log_likelihood == pytest.approx(score(batch[7].model, XS[7], YS[7]), abs=1e-5)
     with pytest.raises(IndexError):
         batch[8]
@@ -97,12 +100,23 @@ def test_units_and_strays_are_handled_for_each_set(batch):
     assert cemjax.log_prob(found[5].model, xs[5], ys[5])[11] > -20
 
 
+@pytest.mark.parametrize("fault", [np.nan, 0], ids=["not finite", "no weight"])
+def test_a_few_fits_are_made_as_single_fits_are(batch, fault):
+    weights = np.ones((8, 500))
+    weights[4] = fault
+    with pytest.warns(ConvergenceWarning, match="1 of 8 fits.*Fit 4"):
+        found = cemjax.fit_many(KEY, XS, YS, 4, weights=weights)
+    assert found.status[4] == Status.INVALID_INPUT
+    np.testing.assert_array_equal(found.objective[5], single(5, XS[5], YS[5]).objective)
+    others = np.delete(np.arange(8), 4)
+    assert_same_fits(found[others], batch[others])
+
+
 def test_fits_in_step_match_fits_in_turn(batch):
     """The schedule for accelerators, run on whatever device there is."""
     with hardware.forced(hardware.ACCELERATOR):
         found = cemjax.fit_many(KEY, XS, YS, 4, batch_size=5)
-    for i in range(8):
-        assert_same_fit(found[i], batch[i])
+    assert_same_fits(found, batch)
 
 
 def test_many_wide_fits_do_not_hang():
@@ -118,8 +132,8 @@ X, Y = XS[0], YS[0]
 
 def test_cross_validation_is_fitting_without_the_fold():
     labels = np.array(list("abcd"))[np.arange(500) % 4]
-    found = cemjax.cross_validate(KEY, X, Y, [1, 4], folds=labels, batch_size=2)
-    unpenalised = cemjax.cross_validate(KEY, X, Y, [1, 4], labels, batch_size=2, prior=Prior.flat())
+    found = cemjax.cross_validate(KEY, X, Y, [1, 4], folds=labels)
+    unpenalised = cemjax.cross_validate(KEY, X, Y, [1, 4], labels, prior=Prior.flat())
     assert (found.best, found.scores.shape) == (4, (2, 4))
     for k, label in enumerate("abcd"):
         held = labels == label
@@ -138,14 +152,14 @@ def test_held_out_rows_never_reach_the_fit():
     for moved in ([], [0], [4], [0, 4]):
         y = Y.copy()
         y[moved] += 2
-        scores.append(cemjax.cross_validate(KEY, X, y, 4, labels, batch_size=2).scores[0, 0])
+        scores.append(cemjax.cross_validate(KEY, X, y, 4, labels).scores[0, 0])
     assert scores[1] < scores[0] - 0.05
     assert scores[3] - scores[2] == pytest.approx(scores[1] - scores[0], abs=1e-5)
 
 
 def test_random_folds_keep_groups_together():
     groups = np.arange(500) // 20
-    folds = cemjax.cross_validate(KEY, X, Y, 4, groups=groups, batch_size=2).folds
+    folds = cemjax.cross_validate(KEY, X, Y, 4, groups=groups).folds
     assert (folds.reshape(25, 20) == folds[::20, None]).all()
     np.testing.assert_array_equal(np.bincount(folds), 100)
 

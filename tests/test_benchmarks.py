@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from benchmarks import contenders, datasets, forests, peers, render, runner, survival
+from benchmarks import contenders, datasets, forests, network, peers, render, runner, survival
 from benchmarks.__main__ import parse
 from benchmarks.records import Record, Row, judged, ratio
 from benchmarks.settings import PUBLISHED, ROOT, Settings, Skipped
@@ -121,6 +121,18 @@ def test_contenders_give_densities_in_the_units_of_y(fit):
     x, noise = np.random.default_rng(0).normal(size=(2, 300, 1))
     y = 500 * x + 100 * noise
     assert fit(x, y)(x, y).mean() == pytest.approx(norm(0, 100).logpdf(100 * noise).mean(), abs=0.1)
+
+
+def test_the_network_finds_two_modes_and_draws_from_its_density(monkeypatch):
+    monkeypatch.setattr(network, "FEWEST_STEPS", 300)
+    monkeypatch.setattr(network, "N_EPOCHS", 1)
+    x, side, noise = np.random.default_rng(0).normal(size=(3, 2000, 1))
+    y = 100 * (x + 3 * np.sign(side) + 0.5 * noise)
+    fitted = network.fit_network(x, y)
+    truth = norm(0, 50).logpdf(50 * noise).mean() - np.log(2)
+    assert fitted.log_prob(x, y).mean() == pytest.approx(truth, abs=0.1)
+    draws = fitted.sample(np.random.default_rng(0), np.ones(1), 2000)
+    assert np.quantile(draws, [0.2, 0.8]) == pytest.approx([-213, 413], abs=25)
 
 
 def test_the_pinball_grid_gives_a_gaussians_crps():

@@ -44,23 +44,15 @@ def latent_and_frozen():
 KINDS = {"two outputs": lambda: {"y": np.c_[Y, DIABETES.data[:, 3]]}, "latent": latent_and_frozen}
 
 
-@pytest.fixture
-def unoptimized():
-    """These programs take thousands of times as long to compile as to run."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
 @pytest.mark.parametrize("kind", KINDS)
-def test_gradients_match_finite_differences_on_real_rows(kind, x64, unoptimized):
+def test_gradients_match_finite_differences_on_real_rows(kind, x64):
     options = KINDS[kind]()
     both = jax.jit(jax.value_and_grad(lambda t: held_out(t, **options)))
     expected = [(both(step)[0] - both(-step)[0]) / 2e-2 for step in 1e-2 * np.eye(4)]
     np.testing.assert_allclose(both(np.zeros(4))[1], expected, rtol=0.01)
 
 
-def test_least_squares_has_its_known_derivatives_and_a_failed_fit_has_none(unoptimized):
+def test_least_squares_has_its_known_derivatives_and_a_failed_fit_has_none():
     x, y = (each.astype(np.float32) for each in wave(200))
     hat = np.linalg.pinv(np.c_[np.ones(200), x])[1]
 

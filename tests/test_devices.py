@@ -1,4 +1,4 @@
-"""Meshes, several processes, and what a GPU or TPU would be given."""
+"""Meshes, several processes, and the device that results lie on."""
 
 import json
 import os
@@ -6,19 +6,20 @@ import re
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from samples import wave
 
 import cemjax
-from cemjax._backend import hardware
 
 X, Y = wave(10_001)
 CPUS = jax.devices("cpu")
+CROSSINGS = r"(all-gather|all-to-all|collective-permute)[\w-]*\("
 
 
 def assert_same_path(found, expected):
@@ -28,7 +29,7 @@ def assert_same_path(found, expected):
 
 def test_rows_split_over_a_mesh_give_the_same_fit():
     mesh = jax.make_mesh((2, 2), ("a", "b"), devices=CPUS)
-    found, expected = cemjax.fit(0, X, Y, 4, mesh=mesh), cemjax.fit(0, X, Y, 4)
+    found, expected = cemjax.fit(0, X, Y, 4, n_init=1, mesh=mesh), cemjax.fit(0, X, Y, 4, n_init=1)
     assert_same_path(found.history.objective, expected.history.objective)
     assert cemjax.log_prob(found.model, X, Y).mean() == pytest.approx(
         float(found.log_likelihood), abs=1e-5
@@ -38,16 +39,16 @@ def test_rows_split_over_a_mesh_give_the_same_fit():
 def test_only_statistics_cross_between_devices():
     mesh = jax.make_mesh((4,), ("data",), devices=CPUS)
     x, y = jax.device_put((X[:10_000], Y[:10_000]), NamedSharding(mesh, PartitionSpec("data")))
-    program = jax.jit(lambda x, y: cemjax.fit(0, x, y, 4, mesh=mesh)).lower(x, y).compile()
+    program = jax.jit(lambda x, y: cemjax.fit(0, x, y, 4, n_init=1)).lower(x, y).compile()
     text = program.as_text()
-    assert not re.search(r"(all-gather|all-to-all|collective-permute)[\w-]*\(", text)
+    assert not re.search(CROSSINGS, text)
     shapes = [
         shape
         for line in re.findall(r"= (.*) all-reduce[\w-]*\(", text)
         for shape in re.findall(r"\[([\d,]+)\]", line)
     ]
     assert 0 < max(np.prod(json.loads(f"[{shape}]")) for shape in shapes) < 250
-    expected = cemjax.fit(0, X[:10_000], Y[:10_000], 4)
+    expected = cemjax.fit(0, X[:10_000], Y[:10_000], 4, n_init=1)
     assert_same_path(np.asarray(program(x, y).history.objective), expected.history.objective)
 
 
@@ -63,7 +64,7 @@ def test_sets_that_are_already_sharded_stay_on_their_devices():
     mesh = jax.make_mesh((4,), ("sets",), devices=CPUS)
     xs, ys = X[:4000].reshape(8, 500, 2), Y[:4000].reshape(8, 500)
     sharded = jax.device_put((xs, ys), NamedSharding(mesh, PartitionSpec("sets")))
-    found = cemjax.fit_many(0, *sharded, 4, mesh=mesh)
+    found = cemjax.fit_many(0, *sharded, 4)
     expected = cemjax.fit(jax.random.fold_in(jax.random.key(0), 5), xs[5], ys[5], 4)
     assert found.status.sharding.shard_shape((8,)) == (2,)
     assert_same_path(found[5].history.objective, expected.history.objective)
@@ -88,45 +89,52 @@ def test_two_processes_fit_their_rows_together():
     first, second = (np.array(json.loads(output.splitlines()[-1])) for output in outputs)
     x, y = map(np.concatenate, zip(wave(1000, seed=0), wave(1000, seed=1)))
     np.testing.assert_array_equal(first, second)
-    assert_same_path(first, cemjax.fit(0, x, y, 4).history.objective)
+    assert_same_path(first, cemjax.fit(0, x, y, 4, n_init=1).history.objective)
 
 
-@pytest.mark.parametrize("method", ["accelerated", "cem", "thesis", "em"])
-def test_a_fit_lowers_for_accelerators_at_full_precision(method):
-    def fit_and_predict(x, y):
-        return cemjax.predict(cemjax.fit(0, x, y, 3, method=method).model, x).mean()
-
-    rows = jax.ShapeDtypeStruct((4_000_000, 2), np.float32)
-    with hardware.forced(hardware.ACCELERATOR):
-        exported = jax.export.export(jax.jit(fit_and_predict), platforms=["cuda", "tpu"])(
-            rows, rows
-        )
-    text = exported.mlir_module()
-    products = re.findall(r"stablehlo\.dot_general.*", text)
-    assert len(products) > 10
-    assert any("x2097152x" in product or "x1048576x" in product for product in products)
-    assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
-    assert not re.search(r"custom_call|stablehlo\.(send|recv|infeed|outfeed)|xf64", text)
+@pytest.fixture(scope="module")
+def model():
+    return cemjax.fit(0, X[:500], Y[:500], 4).model
 
 
-ENTRY_POINTS = {
-    # Early on, before rounding has chosen between optima.
-    "fit": lambda: cemjax.fit(0, *wave(150_000), 4, n_init=1).history.objective[:10],
-    "fit_stream": lambda: cemjax.fit_stream(0, lambda: [(X, Y)], 4, n_init=1).objective,
-    "cross_validate": lambda: cemjax.cross_validate(0, X[:500], Y[:500], 2, folds=2).scores,
-    "fit_ensemble": lambda: cemjax.log_prob(
-        cemjax.fit_ensemble(0, X[:300], X[:300, 0] + Y[:300] / 10, effort=0.15).model,
-        X,
-        X[:, 0] + Y / 10,
-    ).mean(),
-}
+def answers(model, x, y):
+    p = cemjax.predict(model, x)
+    return p.mean(), p.interval(0.9)[0], p.log_prob(y), p.sample(0, 3).T
 
 
-@pytest.mark.parametrize("name", ENTRY_POINTS)
-def test_the_schedule_of_an_accelerator_gives_the_same_answers(name):
-    with hardware.forced(hardware.ACCELERATOR):
-        found = ENTRY_POINTS[name]()
-    # An ensemble's many choices amplify rounding.
-    np.testing.assert_allclose(
-        found, ENTRY_POINTS[name](), atol=0.1 if "ensemble" in name else 2e-3
-    )
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_sharded_rows_give_sharded_answers(model, kind):
+    mesh = jax.make_mesh((2, 2), ("data", "other"), (kind, kind), devices=CPUS)
+    rows = NamedSharding(mesh, PartitionSpec("data"))
+    x, y = jax.device_put((X[:600], Y[:600]), rows)
+    program = jax.jit(answers).lower(model, x, y).compile()
+    assert not re.search(CROSSINGS, program.as_text())
+    with jax.set_mesh(mesh):
+        eager, expected = answers(model, x, y), answers(model, X[:600], Y[:600])
+    for found in (eager, program(model, x, y)):
+        assert all(each.sharding.is_equivalent_to(rows, each.ndim) for each in found)
+        jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), found, expected)
+
+
+def test_a_bad_sharded_row_is_named(model):
+    mesh = jax.make_mesh((4,), ("data",), devices=CPUS)
+    x = np.where(np.arange(600)[:, None] == 431, np.float32([0, np.inf]), X[:600])
+    x, y = jax.device_put((x, Y[:600]), NamedSharding(mesh, PartitionSpec("data")))
+    for call in (partial(cemjax.fit, 0, x, y, 4), partial(cemjax.predict, model, x)):
+        with pytest.raises(ValueError, match="row 431, column 1 is infinite"):
+            call()
+
+
+def test_a_fit_works_under_a_mesh_that_it_is_not_given(model):
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=CPUS)):
+        found = cemjax.fit(0, X[:500], Y[:500], 4).model
+    jax.tree.map(np.testing.assert_array_equal, found, model)
+
+
+def test_results_lie_on_the_device_of_their_inputs(model):
+    x, y = jax.device_put((X[:500], Y[:500]), CPUS[1])
+    result, many = cemjax.fit(0, x, y, 4), cemjax.fit_many(0, [x], [y], 4)
+    means = cemjax.predict(model, x).mean(), cemjax.predict(result.model, X[:500]).mean()
+    for leaf in jax.tree.leaves((result, many[0], means, cemjax.log_prob(model, X[:500], y))):
+        assert (leaf.devices(), leaf.committed) == ({CPUS[1]}, True)
+    np.testing.assert_allclose(means[0], cemjax.predict(model, X[:500]).mean(), atol=1e-5)

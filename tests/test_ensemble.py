@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -151,7 +155,10 @@ def test_every_query_describes_the_same_density(result):
     is_in = ((grid[:, None, None] > low) & (grid[:, None, None] < high)).any(-1)
     np.testing.assert_allclose(np.trapezoid(density * is_in, grid, axis=0), 0.8, atol=5e-3)
     assert (np.where(is_in, density, np.inf).min(0) > 0.99 * (density * ~is_in).max(0)).all()
-    np.testing.assert_allclose(p.sample(0, 20_000).std(0), p.std(), rtol=0.05)
+    variance = np.trapezoid((grid[:, None] - np.asarray(p.mean())) ** 2 * density, grid, axis=0)
+    np.testing.assert_allclose(p.std(), np.sqrt(variance), rtol=0.01)
+    for draws, own in zip(np.asarray(p.sample(0, 20_000)).T, cdf.T):
+        assert stats.kstest(np.interp(draws, grid, own), "uniform").pvalue > 1e-3
 
 
 def test_gradients_are_finite_however_far_out(result):
@@ -210,6 +217,20 @@ def test_stacking_approaches_the_best_weights():
         lambda w: -np.log([w, 1 - w] @ np.exp(log_densities)).sum(), bounds=(0, 1)
     )
     assert search.stack(log_densities, np.ones(2000))[0] == pytest.approx(best.x, abs=1e-3)
+
+
+def test_scipys_blas_is_held_to_one_thread_though_it_loads_late():
+    script = """
+from threadpoolctl import threadpool_info
+from cemjax._backend.threads import one_blas_thread
+with one_blas_thread():
+    pass
+with one_blas_thread(with_scipy=True):
+    import scipy.optimize
+    assert all(each["num_threads"] == 1 for each in threadpool_info())
+"""
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "2"}
+    subprocess.run([sys.executable, "-c", script], check=True, env=environment)
 
 
 def test_bad_arguments_are_named():

@@ -15,6 +15,7 @@ from samples import compilations, score, unconverged, wave
 
 import cemjax
 from cemjax import ConvergenceWarning, Prior, Status
+from cemjax._backend import hardware
 from cemjax._backend.keys import read_key
 from cemjax.fitting import single
 
@@ -91,6 +92,16 @@ def test_more_starts_never_score_lower():
         assert results[-1].log_likelihood == pytest.approx(score(results[-1].model, x, y), abs=1e-5)
         n_optima.append(len(set(objectives)))
     assert any(1 < count < 6 for count in n_optima)
+
+
+def test_runs_side_by_side_end_as_they_do_in_turn():
+    """Each takes many calls here, and they do not end in the same one."""
+    found = []
+    for n_threads in (1, 3):
+        with hardware.forced(hardware.CPU._replace(n_threads=n_threads, work_per_call=10**7)):
+            found.append(cemjax.fit(0, X, Y, 4, n_init=5))
+    assert found[0].n_passes > 20
+    jax.tree.map(np.testing.assert_array_equal, *found)
 
 
 def test_a_warm_start_begins_at_its_model_whatever_the_new_data(result):

@@ -112,8 +112,8 @@ def test_rare_levels_and_collinear_columns(base, rng):
         return np.column_stack([x, x @ [1, 2], np.eye(5)[levels]])
 
     levels = np.concatenate([rng.integers(2, size=1996), [2, 2, 2, 3]])
-    for fitter in (FITTERS["fit"], FITTERS["ensemble"]):
-        model = fitter(widened(X, levels), Y)
+    x = widened(X, levels)
+    for model in (FITTERS["fit"](x, Y), cemjax.fit_ensemble(0, x, Y, effort=0.15).model):
         assert score(model, widened(X_TEST, levels % 2), Y_TEST) > base - 0.1
         for rare in (2, 3, 4):
             queries = widened(X_TEST, np.full(2000, rare))

@@ -149,7 +149,7 @@ def test_bad_parameters_are_named(rng):
 
 
 @pytest.mark.parametrize("place", [np.asarray, jax.numpy.asarray])
-@pytest.mark.parametrize("size", [5, 20, 50])
+@pytest.mark.parametrize("size", [1, 5, 20, 50, 131])
 def test_factorisations_match_lapack(place, size, x64):
     roots = np.random.default_rng(size).normal(size=(3, size, 2 * size))
     matrices = roots @ roots.mT

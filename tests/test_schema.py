@@ -219,7 +219,9 @@ def test_only_an_ensemble_takes_gaps_in_an_array():
     with pytest.raises(ValueError, match=r"is NaN or missing\. A model that is fitted to a table"):
         cemjax.fit(0, x, Y, 2)
     model = cemjax.fit_ensemble(0, x, Y, effort=0.15).model
-    assert means(model, test)[np.isnan(test)] == pytest.approx(Y[np.isnan(x)].mean(), abs=0.1)
+    own = Y[np.isnan(x)]
+    error = own.std() / len(own) ** 0.5
+    assert means(model, test)[np.isnan(test)] == pytest.approx(own.mean(), abs=2 * error)
     np.testing.assert_array_equal(means(model, model.encode(test)), means(model, test))
 
 

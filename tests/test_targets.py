@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from fitters import FITTERS
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import score, unconverged, wave
@@ -282,20 +283,18 @@ def test_a_support_that_means_nothing_is_refused(fields):
         Support(*fields)
 
 
-@pytest.mark.parametrize("way", [cemjax.fit, cemjax.fit_ensemble])
+@pytest.mark.parametrize("way", ["fit", "ensemble"])
 def test_a_heap_does_not_blur_the_other_rows(way, rng):
-    size = [4] if way is cemjax.fit else []
-    options = {"effort": 0.15} if way is cemjax.fit_ensemble else {}
     y = np.where(X[:, 0] > 0, 100 + 20 * X[:, 0] + 0.5 * rng.normal(size=2000), 0)
     with unconverged():
-        p = cemjax.predict(way(0, X, y, *size, **options).model, [[1.0, 0]])
+        p = cemjax.predict(FITTERS[way](X, y), [[1.0, 0]])
     np.testing.assert_allclose(np.ravel(p.interval(0.9)), [119.18, 120.82], atol=0.15)
 
     y = np.where(np.arange(2000) < 100, rng.uniform(500, 5000, 2000), 0)
     with unconverged():
-        p = cemjax.predict(way(0, X, y, *size, **options).model, X)
+        p = cemjax.predict(FITTERS[way](X, y), X)
     assert 1 - p.cdf(np.full(2000, 100)).mean() == pytest.approx(0.05, abs=0.005)
-    assert abs(p.quantile(0.05)).max() < (1 if size else 1e-9)
+    assert abs(p.quantile(0.05)).max() < (1 if way == "fit" else 1e-9)
 
 
 def test_an_ensemble_finds_bounds_and_skew_unasked(rng):

@@ -50,7 +50,7 @@ def test_the_loss_is_the_marginal_likelihood_at_its_best_noise():
         lambda t: -stats.multivariate_normal(cov=np.exp(t) * shape).logpdf(y)
     )
     found, _ = loss(SETTINGS, sample.blocks(np.arange(40)[None]))
-    assert found + 20 * np.log(2 * np.pi * np.e / 40) == pytest.approx(best.fun, abs=1e-3)
+    assert found + 20 * np.log(2 * np.pi * np.e) == pytest.approx(best.fun, abs=1e-3)
 
 
 @pytest.mark.parametrize("group_size", [1, 2])

@@ -21,4 +21,4 @@ if __name__ == "__main__":
         jax.make_array_from_process_local_data(rows, own.astype(np.float32))
         for own in wave(1000, seed=process)
     )
-    print(json.dumps(np.asarray(cemjax.fit(0, x, y, 4, mesh=mesh).history.objective).tolist()))
+    print(json.dumps(np.asarray(cemjax.fit(0, x, y, 4, n_init=1).history.objective).tolist()))

@@ -15,7 +15,8 @@ class Hardware(NamedTuple):
 
     Attributes:
         n_threads: programs to run side by side. One fills an accelerator, but only one CPU core.
-        vectorized: whether the fits of a batch run in step under `vmap`, or one after another.
+        is_accelerator: whether the host must copy arrays to read them, and wait to take a branch.
+            Fits and components then run in step under `vmap`, and otherwise one after another.
         block_floats: what a block of rows may hold: a core's cache, or enough to fill a device.
         chunk_floats: what one call is given from the host: enough to hide the cost of the call.
         batch_floats: what the fits of one call may hold.
@@ -24,7 +25,7 @@ class Hardware(NamedTuple):
     """
 
     n_threads: int
-    vectorized: bool
+    is_accelerator: bool
     block_floats: int
     chunk_floats: int
     batch_floats: int
@@ -43,7 +44,7 @@ class Hardware(NamedTuple):
 _N_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 CPU = Hardware(_N_CORES, False, 3 * 2**16, 2**20, 2**24, 10**10, 16)
-ACCELERATOR = Hardware(1, True, 2**26, 2**24, 2**29, 10**12, 1)
+ACCELERATOR = Hardware(1, True, 2**28, 2**24, 2**29, 10**12, 1)
 
 _forced: contextvars.ContextVar[Hardware | None] = contextvars.ContextVar("forced", default=None)
 
@@ -58,7 +59,10 @@ def current() -> Hardware:
 @functools.cache
 def _accelerator() -> Hardware:
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return ACCELERATOR._replace(batch_floats=memory // 16) if memory else ACCELERATOR
+    if not memory:
+        return ACCELERATOR
+    block_floats = min(ACCELERATOR.block_floats, memory // 64)
+    return ACCELERATOR._replace(block_floats=block_floats, batch_floats=memory // 16)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cemjax._backend.trees import is_traced
+from cemjax._backend.programs import program
+from cemjax._backend.trees import readable
 
 
 @jax.tree_util.register_dataclass
@@ -24,12 +25,16 @@ class Key:
         return jax.random.wrap_key_data(self.words, impl=self.impl)
 
     def fold_in(self, index: Any) -> Self:
-        words = jax.random.key_data(jax.random.fold_in(self.typed, index))
-        return dataclasses.replace(self, words=words)
+        return dataclasses.replace(self, words=readable(_folded(self, index)))
 
     def generator(self, *path: int) -> np.random.Generator:
         """Random numbers for the host."""
         return np.random.default_rng([*self.words.tolist(), *path])
+
+
+@program(maps=10)
+def _folded(key: Key, index: Any) -> Any:
+    return jax.random.key_data(jax.random.fold_in(key.typed, index))
 
 
 def read_key(key: Any) -> Key:
@@ -45,10 +50,7 @@ def read_key(key: Any) -> Key:
         elif jnp.issubdtype(key.dtype, jnp.integer) and key.ndim == 0:
             key = jax.random.key(key, impl="threefry2x32")
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
-            words = jax.random.key_data(key)
-            return Key(
-                words if is_traced(words) else np.asarray(words), str(jax.random.key_impl(key))
-            )
+            return Key(readable(jax.random.key_data(key)), str(jax.random.key_impl(key)))
     raise ValueError(f"key must be one JAX key or an integer seed; got {type(key).__name__}.")
 
 

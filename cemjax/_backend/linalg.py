@@ -54,12 +54,13 @@ def diagonal(matrices: Array) -> Array:
 
 def add_diagonal(matrices: Array, values: Array) -> Array:
     """Add (..., D) or (..., 1) `values` to the diagonals of (..., D, D) `matrices`."""
-    return matrices + identity_like(matrices) * values[..., None]
+    identity = matrices.__array_namespace__().eye(matrices.shape[-1], dtype=matrices.dtype)
+    return matrices + identity[(None,) * (matrices.ndim - 2)] * values[..., None]
 
 
 def with_intercept(x: Array) -> Array:
     """(D, B) to (1 + D, B): xt."""
-    return xp.pad(x, ((1, 0), (0, 0)), constant_values=1)
+    return xp.pad(x, (1, 0), (0, 0), value=1)
 
 
 def about_mean(values: Array, active: Array) -> tuple[Array, Array]:
@@ -71,9 +72,9 @@ def about_mean(values: Array, active: Array) -> tuple[Array, Array]:
 
 def bordered(matrices: Array, corner: float) -> Array:
     """(..., I, J) matrices with a first row and column added, zero but for the `corner`."""
-    padded = xp.pad(matrices, [(0, 0)] * (matrices.ndim - 2) + [(1, 0), (1, 0)])
-    is_corner = np.indices(padded.shape[-2:]).sum(0) == 0
-    return xp.where(np.broadcast_to(is_corner, padded.shape), corner, padded)
+    width = matrices.shape[-1]
+    top = xp.pad(xp.full_like(matrices, corner, shape=(*matrices.shape[:-2], 1, 1)), (0, width))
+    return xp.concatenate([top, xp.pad(matrices, (1, 0))], -2)
 
 
 @functools.lru_cache(32)
@@ -88,7 +89,7 @@ def symmetric(packed: Array, size: int, terms: tuple[np.ndarray, ...]) -> Array:
     position = np.full((size, size), len(i), np.int32)
     position[i, j] = position[j, i] = np.arange(len(i))
     if (position == len(i)).any():
-        packed = xp.pad(packed, [(0, 0)] * (packed.ndim - 1) + [(0, 1)])
+        packed = xp.pad(packed, (0, 1))
     return packed[..., position]
 
 
@@ -102,22 +103,25 @@ def _eliminate(matrices: Array) -> tuple[Array, Array]:
     size = matrices.shape[-1]
     rows = np.arange(size).reshape((1,) * (matrices.ndim - 2) + (size, 1))
 
+    # Each column of E takes the place of the one that it clears.
     def clear_column(k: Array, work: Array) -> Array:
-        row, column = xp.slab(work, k, -2), xp.slab(work, k, -1)
-        return work - xp.where(rows > k, column / xp.slab(row, k, -1), 0) * row
+        row = xp.slab(work, k, -2)
+        factors = xp.slab(work, k, -1) / xp.slab(row, k, -1)
+        return xp.where(rows > k, xp.where(k == rows.mT, -factors, work - factors * row), work)
 
-    work = xp.concatenate([matrices, identity_like(matrices)], axis=-1)
-    work = xp.iterate(size - 1, clear_column, work)
-    return work[..., size:], diagonal(work[..., :size])
+    work = xp.iterate(size - 1, clear_column, matrices) if size > 1 else matrices
+    return xp.where(rows > rows.mT, work, (rows == rows.mT).astype(work.dtype)), diagonal(work)
 
 
 def inverse_cholesky(matrices: Array) -> Array:
     """The lower-triangular W with `W @ matrices @ W.mT = I`; not finite unless definite."""
-    size, on_device = matrices.shape[-1], xp.on_device(matrices)
-    if size > 2 * PANEL:
-        return (_inverse_cholesky_by_panels if on_device else _inverse_cholesky_by_halves)(matrices)
-    if not on_device:
-        # LAPACK refuses a whole stack if one is not definite; elimination marks only that one.
+    size = matrices.shape[-1]
+    if xp.on_device(matrices):
+        if size > 2 * PANEL:
+            return _inverse_cholesky_by_panels(matrices)
+    elif _is_worth_halving(matrices):
+        return _inverse_cholesky_by_halves(matrices, np.zeros_like(matrices))
+    else:  # LAPACK refuses a whole stack if one is not definite; elimination marks only that one.
         with contextlib.suppress(np.linalg.LinAlgError):
             return invert_lower(np.linalg.cholesky(matrices))
     eliminator, pivots = _eliminate(matrices)
@@ -133,22 +137,34 @@ def invert_lower(matrices: Array) -> Array:
     return eliminator / pivots[..., None]
 
 
-def _inverse_cholesky_by_halves(matrices: np.ndarray) -> np.ndarray:
-    """NumPy has no triangular inverse. SciPy's has threads of its own, which fight NumPy's."""
+def _is_worth_halving(matrices: np.ndarray) -> bool:
+    """Products are far quicker than NumPy's inverse, unless their calls cost more than they do."""
+    return matrices.shape[-1] > 32 and matrices.size > 64**2
+
+
+def _inverse_cholesky_by_halves(matrices: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Into zeros. NumPy has no triangular inverse, and SciPy's holds the GIL."""
+    if not _is_worth_halving(matrices):
+        out[...] = inverse_cholesky(matrices)
+        return out
     a, b = np.s_[: matrices.shape[-1] // 2], np.s_[matrices.shape[-1] // 2 :]
-    whitener = np.zeros_like(matrices)
-    whitener[..., a, a] = first = inverse_cholesky(matrices[..., a, a])
+    first = _inverse_cholesky_by_halves(matrices[..., a, a], out[..., a, a])
     cross = matrices[..., b, a] @ first.mT
-    whitener[..., b, b] = second = inverse_cholesky(matrices[..., b, b] - cross @ cross.mT)
-    whitener[..., b, a] = -second @ cross @ first
-    return whitener
+    pulled = cross @ first
+    np.negative(pulled, out=pulled)
+    rest = cross @ cross.mT
+    second = _inverse_cholesky_by_halves(
+        np.subtract(matrices[..., b, b], rest, out=rest), out[..., b, b]
+    )
+    np.matmul(second, pulled, out=out[..., b, a])
+    return out
 
 
 def _inverse_cholesky_by_panels(matrices: Array) -> Array:
     """Elimination of `PANEL` columns at a time, so that nearly all the work is in products."""
     size = matrices.shape[-1]
     extra = -size % PANEL
-    padded = jnp.pad(matrices, [(0, 0)] * (matrices.ndim - 2) + [(0, extra)] * 2)
+    padded = xp.pad(matrices, (0, extra), (0, extra))
     rows = np.arange(size + extra).reshape((1,) * (matrices.ndim - 2) + (-1, 1))
 
     def clear_panel(k: Array, work: Array) -> Array:

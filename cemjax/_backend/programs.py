@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import jax
 
+from cemjax._backend import hardware
+
 T = TypeVar("T")
 
 CAPACITY = 30_000
@@ -34,7 +36,7 @@ def program(maps: int, n_static: int = 0) -> Callable[[Callable[..., T]], Callab
             static, traced = arguments[:n_static], arguments[n_static:]
             leaves, structure = jax.tree.flatten(traced)
             shapes = [getattr(leaf, "shape", None) for leaf in leaves]
-            key = function, static, structure, jax.enable_x64.value, *shapes
+            key = function, static, structure, jax.enable_x64.value, hardware.current(), *shapes
             return _fetch(key, function, static, maps)(*traced)
 
         return call
@@ -57,3 +59,9 @@ def _fetch(key: Any, function: Callable[..., T], static: Any, maps: int) -> Call
         while sum(held for _, held in _store.values()) > max(CAPACITY, maps):
             _store.popitem(last=False)
         return entry[0]
+
+
+@program(maps=10)
+def to_device(tree: T) -> T:
+    """For a tree of many small arrays, on which `jax.device_put` spends four times as long."""
+    return tree

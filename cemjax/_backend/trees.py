@@ -24,15 +24,6 @@ def under_trace(*arguments: Any) -> bool:
     return is_traced(arguments, jax.device_put(np.int8(0)))
 
 
-def stays_on_device(*trees: Any) -> bool:
-    """Whether the host must not read these: a leaf is traced, or split over several devices."""
-    return any(
-        isinstance(leaf, jax.core.Tracer) or not leaf.is_fully_replicated
-        for leaf in jax.tree.leaves(trees)
-        if isinstance(leaf, Array)
-    )
-
-
 def select(condition: Array, if_true: T, if_false: T) -> T:
     """`jnp.where` on every leaf, for one `condition`."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
@@ -55,7 +46,7 @@ def concatenate(trees: Sequence[T], axis: int = 0) -> T:
 
 def stack(trees: Iterable[T]) -> T:
     """Stack every leaf along a new leading axis, on the host."""
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+    return jax.tree.map(lambda *leaves: np.array(leaves), *trees)
 
 
 def add(first: T, second: T) -> T:
@@ -80,6 +71,6 @@ def in_float64(function: Callable[..., T], *arguments: Any) -> T:
         return function(*jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), arguments))
 
 
-def readable(array: Any) -> Any:
-    """A small array on the host, where work on it compiles nothing; unless it is traced."""
-    return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
+def readable(tree: T) -> T:
+    """Small arrays on the host, where work on them compiles nothing; unless they are traced."""
+    return jax.tree.map(lambda a: a if isinstance(a, jax.core.Tracer) else np.asarray(a), tree)

@@ -21,11 +21,14 @@ Array: TypeAlias = Any
 """A NumPy or a JAX array."""
 
 
+_OF_HOST = {np.ndarray, int, float, bool, type(None), *np.sctypeDict.values()}
+
+
 def on_device(*values: Any) -> bool:
     for value in values:
-        if isinstance(value, np.ndarray | int | float):  # the usual case, and the quickest test
+        if type(value) in _OF_HOST:  # the usual case, and a test many times quicker than the next
             continue
-        if on_device(*value) if isinstance(value, list | tuple) else isinstance(value, jax.Array):
+        if on_device(*value) if isinstance(value, (list, tuple)) else isinstance(value, jax.Array):
             return True
     return False
 
@@ -46,6 +49,16 @@ def matmul(a: Any, b: Any) -> Any:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST) if on_device(a, b) else a @ b
 
 
+def pad(array: Any, *widths: tuple[int, int], value: float = 0) -> Any:
+    """With so many entries before and after each of the last axes. NumPy's own takes 30 us."""
+    widths = ((0, 0),) * (array.ndim - len(widths)) + widths
+    if on_device(array):
+        return lax.pad(array, np.array(value, array.dtype), [(a, b, 0) for a, b in widths])
+    padded = np.full([n + a + b for n, (a, b) in zip(array.shape, widths)], value, array.dtype)
+    padded[tuple(slice(a, a + n) for n, (a, _) in zip(array.shape, widths))] = array
+    return padded
+
+
 def iterate(count: int, body: Callable[[Any, T], T], carry: T) -> T:
     """`lax.fori_loop` from zero."""
     if on_device(carry):
@@ -64,7 +77,7 @@ def stack_map(function: Callable[[Any], T], values: Any, traced: bool) -> T:
     """`lax.map`, or unless `traced`, a loop on the host."""
     if traced and len(values) > 1:
         return lax.map(function, values)
-    stack = jnp.stack if traced else np.stack
+    stack = jnp.stack if traced else np.array
     return jax.tree.map(lambda *leaves: stack(leaves), *map(function, values))
 
 

@@ -8,11 +8,18 @@ import jax
 import numpy as np
 
 from cemjax._backend import xp
-from cemjax._backend.trees import stays_on_device
+from cemjax._backend.placement import is_opaque
+from cemjax._backend.trees import is_traced
 from cemjax.data.intervals import named_ends, read_ends
 from cemjax.model.noise import Observed
 from cemjax.model.support import Link
-from cemjax.tables.arrays import TABLES_TAKE_GAPS, Columns, read_columns, require_names, to_floats
+from cemjax.tables.arrays import (
+    TABLES_TAKE_GAPS,
+    Columns,
+    read_columns,
+    require_names,
+    to_floats,
+)
 from cemjax.tables.columns import Flat, Names
 from cemjax.tables.encoding import read_inputs
 from cemjax.tables.frames import Indexes, require_paired
@@ -60,8 +67,8 @@ class Data(NamedTuple):
         return self.y.shape[-1]
 
     @property
-    def stays_on_device(self) -> bool:
-        return stays_on_device(self.x, self.y, self.y_high, self.weights)
+    def arrays(self) -> tuple[Any, ...]:
+        return self.x, self.y, self.y_high, self.weights
 
     @property
     def dtype(self) -> np.dtype:
@@ -69,8 +76,8 @@ class Data(NamedTuple):
         return np.dtype(jax.dtypes.canonicalize_dtype(np.result_type(self.x.dtype, self.y.dtype)))
 
     @property
-    def present(self) -> np.ndarray:
-        return np.ones(self.y.shape[:-1], bool) if self.weights is None else self.weights > 0
+    def present(self) -> Any:
+        return xp.ones_like(self.y[..., 0], bool) if self.weights is None else self.weights > 0
 
     @property
     def sides(self) -> list[Columns]:
@@ -90,7 +97,7 @@ class Data(NamedTuple):
 
     def as_given(self, row: int) -> np.ndarray:
         """(Dx + Dy,), with y in the user's units."""
-        y = self.y[row].astype(np.float64)
+        y = np.asarray(self.y[row], np.float64)
         return np.append(self.x[row], y if self.link is None else self.link.beside(y).seen(y))
 
     def map(self, function: Callable[[Any], Any]) -> Self:
@@ -120,7 +127,9 @@ def read(
     def read_side(argument: str, value: Any) -> Columns:
         return read_columns(argument, value, lambda array, _: array.ndim == rank)
 
-    counted = None if weights is None or stays_on_device(weights) else weights > 0
+    counted = (
+        None if schema is None or weights is None or is_opaque(weights) else np.asarray(weights) > 0
+    )
     inputs = read_inputs(prefix + "x", x, schema, read_side, counted)
     outputs, y_high = read_ends(prefix + "y", y, read_side)
     sides = [inputs._replace(names=inputs.names or (schema and schema.names)), outputs]
@@ -163,25 +172,23 @@ def require_valid(data: Data) -> None:
     """Raise at the first bad weight, or the first value that counts and is not finite."""
     if data.weights is not None:
         Columns("weights", data.weights[:, None], True, None).require_finite(data.first_row)
-        if (negative := np.flatnonzero(data.weights < 0)).size:
-            raise ValueError(
-                f"weights must not be negative, but row {data.first_row + negative[0]} is "
-                f"{data.weights[negative[0]]}."
-            )
+        if (least := data.weights.min(initial=0)) < 0:
+            row = data.first_row + int(data.weights.argmin())
+            raise ValueError(f"weights must not be negative, but row {row} is {least}.")
     x, y = data.sides
     for side in (x, y) if data.y_high is None else (x, y, y._replace(values=data.y_high)):
-        if not np.isfinite(side.values).all():
-            counted = np.where(data.present[:, None], side.values, 0)
+        if not xp.isfinite(side.values).all():
+            counted = xp.where(data.present[:, None], side.values, 0)
             is_end = side is not x and data.y_high is not None
             advice = TABLES_TAKE_GAPS * (side is x)
             side._replace(values=counted).require_finite(data.first_row, is_end, advice)
 
 
 def require_rows(data: Data) -> None:
-    """Raise unless there are rows; and if the host can read them, unless they are valid."""
+    """Raise unless there are rows; and if they are not traced, unless they are valid."""
     if data.n_rows == 0:
         raise ValueError(f"{'validation ' * data.held_out}x and y have no rows.")
-    if data.stays_on_device:
+    if is_traced(data.arrays):
         return
     require_valid(data)
     if data.weights is not None and not data.weights.any():
@@ -205,8 +212,9 @@ def read_validation(validation: Any, data: Data) -> list[Data]:
 def read_on_host(x: Any, y: Any, weights: Any, schema: Schema | None) -> Data:
     """Valid rows, for a function that makes its choices on the host."""
     data = read(x, y, weights, schema)
-    if data.stays_on_device:
-        raise ValueError("x, y and weights must be readable here: not traced, and not sharded.")
+    if is_traced(data.arrays):
+        raise ValueError("x, y and weights must be readable here, and not traced.")
+    data = data.map(np.asarray)._replace(indexes=data.indexes)
     require_rows(data)
     return data
 

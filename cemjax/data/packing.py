@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cemjax._backend import xp
-from cemjax._backend.trees import stays_on_device
+from cemjax._backend.placement import is_opaque, stays_on_device
 from cemjax.data.checks import Data
 from cemjax.data.rows import Rows
 
@@ -16,21 +16,27 @@ from cemjax.data.rows import Rows
 def choose_origin(data: Data) -> np.ndarray:
     """(..., Dx + Dy) values in the thick of the data, where casting down would lose digits."""
     shape = (*data.x.shape[:-2], data.n_inputs + data.n_outputs)
-    if data.stays_on_device or data.dtype == np.result_type(data.x, data.y) or data.n_rows == 0:
+    if (
+        is_opaque(data.arrays)
+        or data.dtype == np.result_type(data.x.dtype, data.y.dtype)
+        or data.n_rows == 0
+    ):
         return np.zeros(shape, data.dtype)
     fractions = np.arange(1, 18, 2) / 18
     if data.weights is None:
         rows = np.broadcast_to((fractions * data.n_rows).astype(int), (*shape[:-1], 9))
     else:
-        ranks = (fractions * data.present.sum(-1, keepdims=True)).astype(int)
-        rows = np.take_along_axis(np.argsort(~data.present, -1, stable=True), ranks, -1)
-    few = np.concatenate([np.take_along_axis(a, rows[..., None], -2) for a in data[:2]], -1)
+        ranks = (fractions * np.asarray(data.present.sum(-1, keepdims=True))).astype(int)
+        rows = np.asarray(xp.take_along_axis(xp.argsort(~data.present, -1, stable=True), ranks, -1))
+    few = np.concatenate([xp.take_along_axis(a, rows[..., None], -2) for a in data[:2]], -1)
     with np.errstate(over="ignore"):
         origin = np.sort(few, -2)[..., 4, :].astype(data.dtype)
     # A column too small for the cast would pass for zeros; a NaN origin marks it as invalid.
     least, seen = np.finfo(data.dtype).tiny / np.finfo(data.dtype).eps, abs(few).max(-2)
     if ((seen > 0) & (seen < least)).any():
-        largest = np.concatenate([np.fmax.reduce(abs(array), -2) for array in data[:2]], -1)
+        largest = np.concatenate(
+            [xp.where(xp.isnan(array), 0, abs(array)).max(-2) for array in data[:2]], -1
+        )
         origin[(largest > 0) & (largest < least)] = np.nan
     return origin
 
@@ -41,8 +47,7 @@ def centre(parts: Sequence[Any], origin: Any, capacity: int | None = None) -> An
     capacity = n_rows if capacity is None else capacity
     if stays_on_device(parts, origin):
         joined = jnp.concatenate([_shifted(part, origin) for part in parts], -1)
-        padding = [(0, 0)] * (joined.ndim - 1) + [(0, capacity - n_rows)]
-        return jnp.pad(joined, padding)
+        return xp.pad(joined, (0, capacity - n_rows)) if capacity > n_rows else joined
 
     origin = np.asarray(origin)[..., None]
     columns = np.empty((*origin.shape[:-1], capacity), origin.dtype)
@@ -83,6 +88,8 @@ def pack(pieces: Sequence[Data], origin: Any, capacity: int, n_scores: int = 1) 
         joined(*map(weights_of, pieces)),
         jax.tree.map(joined, *(piece.observed for piece in pieces)),
     )
+    if xp.on_device(*jax.tree.leaves(rows)):
+        rows = rows.map(jnp.asarray)
     return rows if all(piece.weights is None for piece in pieces) else rows.masked()
 
 

@@ -3,9 +3,12 @@
 import math
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from cemjax._backend.trees import cast, stays_on_device
+from cemjax._backend import xp
+from cemjax._backend.placement import stays_on_device
+from cemjax._backend.trees import cast, is_traced, readable
 from cemjax.data.intervals import named_ends, read_ends
 from cemjax.data.packing import centre
 from cemjax.data.targets import working
@@ -13,7 +16,7 @@ from cemjax.model.model import Predictor
 from cemjax.model.noise import Observed
 from cemjax.model.support import Link, plain_link
 from cemjax.model.whitening import Scaling
-from cemjax.tables.arrays import describe_entry, read_rows_of, require_names, to_floats
+from cemjax.tables.arrays import describe_entry, first_true, read_rows_of, require_names, to_floats
 from cemjax.tables.frames import Indexes, require_paired
 
 Shape = tuple[int, ...]
@@ -45,17 +48,19 @@ def read_y(
     if width > 1:  # one output cannot be confused with another
         require_names(argument, columns.names, names)
     low = columns.values
-    if not stays_on_device(low, high):
+    if not is_traced(low, high):
         for end in (low,) if high is None else (low, high):
             columns._replace(values=end, names=names).require_finite(infinite_ok=argument == "y")
-        if high is not None and (low > high).any():
-            entry = describe_entry(np.argwhere(np.atleast_1d((low > high).any(-1)))[0], None)
+        if high is not None and (index := first_true(xp.atleast_1d((low > high).any(-1)))):
+            entry = describe_entry(index, None)
             raise ValueError(f"{argument} must have low <= high, but {entry} has not.")
     return low, high
 
 
 def centred(values: Any, origin: Any) -> Any:
     """(..., C) `values` less the (C,) `origin`, in its dtype."""
+    if stays_on_device(values, origin):
+        return jnp.asarray(values, origin.dtype) - readable(origin)[(None,) * (values.ndim - 1)]
     return centre([values.reshape(-1, len(origin))], origin).T.reshape(values.shape)
 
 

@@ -14,9 +14,6 @@ from cemjax._backend.xp import Array
 from cemjax.model.noise import Observed
 from cemjax.model.whitening import Whitening
 
-MESH_AXIS = "devices"
-"""The one axis of a fit's mesh, which splits either rows or whole fits."""
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -29,14 +26,14 @@ class Rows:
         weights: (1, N) row counts; or (2, N), the second being counts of held-out rows, which are
             scored and never fitted.
         observed: how y was really seen, if it is latent.
-        axis: the mesh axis over which other devices hold the other rows, if any.
+        axis: the mesh axes over which other devices hold the other rows, if any.
     """
 
     x: Any
     y: Array
     weights: Array
     observed: Observed | None = None
-    axis: str | None = dataclasses.field(default=None, metadata={"static": True})
+    axis: tuple[str, ...] | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def counts(self) -> Array:
@@ -66,6 +63,10 @@ class Rows:
         if self.observed is None or self.observed.below is None:
             return errors
         return errors - xp.clip(errors, -self.observed.above, self.observed.below)
+
+    def only(self, kept: Array) -> Self:
+        """With weight only on the (N,) rows that are `kept`."""
+        return self.replace(weights=xp.where(kept[None], self.weights, 0))
 
     def masked(self) -> Self:
         """With zeros in the rows of no weight, whatever they held."""
@@ -139,13 +140,13 @@ class Rows:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _largest(axis: str, local: Array) -> Array:
+def _largest(axis: tuple[str, ...], local: Array) -> Array:
     """`lax.pmax`, which has no derivative of its own."""
     return lax.pmax(local, axis)
 
 
 @_largest.defjvp
-def _of_the_largest(axis: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _of_the_largest(axis: tuple[str, ...], primals: Any, tangents: Any) -> tuple[Array, Array]:
     top = _largest(axis, *primals)
     is_top = (primals[0] == top).astype(top.dtype)
     return top, lax.psum(is_top * tangents[0], axis) / lax.psum(is_top, axis)

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from cemjax._backend import xp
-from cemjax._backend.trees import cast, stays_on_device
+from cemjax._backend.placement import gathered, stays_on_device
+from cemjax._backend.trees import cast, is_traced, readable
 from cemjax._backend.xp import Array
 from cemjax.data.checks import Data
 from cemjax.model.architecture import Architecture
@@ -62,7 +63,7 @@ def choose_link(pieces: Iterable[Data], options: Any) -> Link | None:
     if (support := read_support(options)) is None:
         return None
     layout = next(pieces := iter(pieces))
-    extent = functools.reduce(xp.minimum, map(_extent, pieces), _extent(layout))
+    extent = readable(functools.reduce(xp.minimum, map(_extent, pieces), _extent(layout)))
     least, most = xp.minimum(extent[0], extent[2]), -xp.minimum(extent[1], extent[3])
     link = dataclasses.replace(plain_link(layout.n_outputs, layout.dtype), support=support)
     at, has_grid = link.beside(least), support.arrays(layout.n_outputs)[2].any()
@@ -73,7 +74,7 @@ def choose_link(pieces: Iterable[Data], options: Any) -> Link | None:
         xp.isfinite(bound) & ((at.settled(end) == bound) | (at.step > 0))
         for bound, end in zip(bounds, (extent[0], -extent[1]))
     ]
-    if stays_on_device(extent):  # whether there are heaps is not known, so allow them where one can
+    if is_traced(extent):  # whether there are heaps is not known, so allow them where one can
         is_free = layout.n_outputs == 1 or options.get("covariance") == "diagonal"
         censors = has_grid or is_free or has_intervals([layout])
     else:
@@ -114,9 +115,9 @@ def usual_span(data: Data, link: Link | None) -> tuple[Array, Array]:
     An end beyond that, such as 1e9 in place of infinity, has no say in the units or the starts.
     Both are infinite for an output of which nothing is known.
     """
-    ends = xp.concatenate(working(data.ends, link, data.dtype), -2)
+    ends = xp.concatenate(working([*map(gathered, data.ends)], link, data.dtype), -2)
     ends = ends if link is None else link.beside(ends).latent(ends)
-    counts = xp.concatenate([data.present] * 2, -1)[..., None] & xp.isfinite(ends)
+    counts = xp.concatenate([gathered(data.present)] * 2, -1)[..., None] & xp.isfinite(ends)
 
     def median(values: Array) -> Array:
         ordered = xp.sort(xp.where(counts, values, np.inf), -2)
@@ -150,7 +151,7 @@ def in_latent(data: Data, link: Link | None, span: Any, strict: bool = True) -> 
     y, observed = own.observe(low, None if span is None else high, span)
     is_wrong = xp.isinf(observed.log_jacobian) | (low > high)
     wrong_rows = is_wrong.any(-1) & data.present
-    if strict and not stays_on_device(wrong_rows) and wrong_rows.any():
+    if strict and not is_traced(wrong_rows) and wrong_rows.any():
         raise _impossible(data, own, int(wrong_rows.argmax()))
     y = xp.where(is_wrong | xp.isnan(high), np.nan, y)
     observed = cast(observed, data.dtype)
@@ -169,7 +170,7 @@ def require_independent(data: Data, architecture: Architecture) -> None:
 
 def _impossible(data: Data, link: Link, row: int) -> ValueError:
     """Why this row of y cannot happen."""
-    low, high = (np.asarray(end[row], np.float64) for end in data.ends)
+    low, high = (np.asarray(end)[row].astype(np.float64) for end in data.ends)
     alone = [link.select([k]).observe(low[[k]], high[[k]])[1] for k in range(len(low))]
     column = int(np.argmax(np.isinf([each.log_jacobian[0] for each in alone]) | (low > high)))
     number = data.first_row + row if data.numbers is None else data.numbers[row]

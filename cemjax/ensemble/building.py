@@ -5,14 +5,14 @@ import math
 import numbers
 from typing import Any, Literal
 
-import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from cemjax._backend.keys import Key, read_key
+from cemjax._backend.placement import placed, put
 from cemjax._backend.progress import Tick, progress_bar
 from cemjax._backend.threads import one_blas_thread
-from cemjax._backend.trees import cast, stays_on_device, take
+from cemjax._backend.trees import cast, is_traced, take
 from cemjax.data.checks import Data, distinct_rows, read_on_host
 from cemjax.data.folds import number_groups
 from cemjax.data.packing import choose_origin
@@ -64,6 +64,7 @@ class EnsembleResult:
         )
 
 
+@placed
 def fit_ensemble(
     key: ArrayLike,
     x: Any,
@@ -104,7 +105,11 @@ def fit_ensemble(
         group_of = np.unique(group_of, return_inverse=True)[1]
         if not group_of.any():
             raise ValueError("groups must have two or more labels, so that one can be held out.")
-    with progress_bar(progress, "members") as tick, one_blas_thread(), np.errstate(all="ignore"):
+    with (
+        progress_bar(progress, "members") as tick,
+        one_blas_thread(with_scipy=True),
+        np.errstate(all="ignore"),
+    ):
         data, setup, trials = _search(distinct, support, group_of, trend, read_key(key), tick)
         report_outliers([data], choose_origin(data), setup.preprocessing.outliers)
         fitter, guide, shares = setup.fitter, setup.guide, trials.shares(data.n_inputs)
@@ -131,7 +136,7 @@ def fit_ensemble(
         _carrying_weight(fits.counts),
         guide and guide.no_noisier_than(corrections.errors),
     )
-    model = Ensemble(*jax.device_put(cast(leaves, data.dtype)))
+    model = Ensemble(*put(cast(leaves, data.dtype)))
     columns = InputColumns(indicators=data.schema.indicators if data.schema else ())
     model = dataclasses.replace(model, columns=columns).labelled(data)
     held_out = float(corrections.log_likelihood + setup.log_jacobian)
@@ -165,7 +170,11 @@ def _schema(x: Any, weights: Any) -> Schema | None:
     if as_table("x", x):
         return learn_schema([(x, weights)])
     array = to_floats("x", x)
-    if stays_on_device(array) or array.ndim not in (1, 2) or not np.isnan(array).any():
+    if (
+        is_traced(array)
+        or array.ndim not in (1, 2)
+        or not np.isnan(array := np.asarray(array)).any()
+    ):
         return None
     schema = learn_schema([(array, weights)])
     return schema if schema.indicators else None

@@ -21,7 +21,8 @@ from cemjax.data.rows import Rows
 from cemjax.ensemble.model import Member, pool
 from cemjax.prediction.blocks import Block
 
-WIDTHS = 2 ** (np.array([-18, -15, -12, -9, -6, -4, -2, -1, 0, 1, 2]) / 4)
+WIDTHS = 2 ** (np.array([-36, -30, -24, -18, -12, -8, -4, -3, -2, -1, 0, 1, 2, 4]) / 8)
+"""Near 1, each step moves the coverage of 90% intervals by three points."""
 
 BACKGROUND = 5
 """The deviation of the broad Gaussian, in typical errors."""

@@ -15,6 +15,7 @@ from cemjax._backend.trees import cast, stack, take
 from cemjax.ensemble.members import MemberFit, MemberSpec, SharedRows, fit_members
 from cemjax.ensemble.recipes import CHOSEN, USUAL_SIZE, Recipe
 from cemjax.ensemble.views import Reads, View, through
+from cemjax.fitting import loop
 from cemjax.fitting.batching import Group, choose_width, run_groups
 from cemjax.fitting.options import StaticOptions
 from cemjax.methods.accelerated import Accelerated
@@ -78,12 +79,21 @@ class MemberFitter:
         sizes, usual = np.array([recipe.size for recipe, _ in jobs]), min(USUAL_SIZE, self.largest)
         size_of, dtype = np.where(sizes > usual, self.largest, usual), self.shared.rows.y.dtype
         starter_of, prior_of = functools.cache(self._starter), functools.cache(self.prior)
+        capacity = len(self.shared.fold_of)
+
+        @functools.cache
+        def rows_without(fold: int) -> tuple[np.ndarray, np.int32]:
+            used = np.flatnonzero(self.shared.fold_of[:n_rows] != fold).astype(np.int32)
+            return np.pad(used, (0, capacity - len(used))), np.int32(len(used))
 
         def group_of(size: int) -> Group:
             architecture = self.architecture._replace(n_components=size)
-            static = StaticOptions(architecture, Accelerated(), N_PASSES, hardware.current())
-            capacity, vectorized = len(self.shared.fold_of), static.hardware.vectorized
-            width = choose_width(static, 16, capacity) if vectorized else 1
+            profile = hardware.current()
+            if not profile.is_accelerator:  # a few blocks at least, so that padding can be skipped
+                quarter = capacity // 4 * architecture.floats_per_row
+                profile = profile._replace(block_floats=min(profile.block_floats, quarter))
+            static = StaticOptions(architecture, Accelerated(), N_PASSES, profile)
+            width = min(16, choose_width(static, 16, capacity)) if profile.is_accelerator else 1
 
             @np.errstate(all="ignore")
             def spec_of(number: int) -> MemberSpec:
@@ -93,12 +103,14 @@ class MemberFitter:
                 start = starter.clustered(
                     Key(keys[number]), np.int32(0), 1 / self.views[recipe.reads].unit
                 )
-                return MemberSpec(start, prior, *np.array([recipe.reads, fold, n_rows], np.int32))
+                state = loop.start(static, cast(start, dtype), prior, 1)
+                return MemberSpec(
+                    state, prior, np.int32(recipe.reads), np.int32(fold), *rows_without(fold)
+                )
 
             def run(numbers: np.ndarray, _: int) -> MemberFit:
                 specs = cast(stack(map(spec_of, numbers)), dtype)
-                fits = fit_members(static, self.n_scored, width, self.shared, specs)
-                return resized(jax.device_get(fits), self.largest)
+                return resized(fit_members(static, self.n_scored, self.shared, specs), self.largest)
 
             return Group(np.flatnonzero(size_of == size), width, run)
 
@@ -110,7 +122,7 @@ class MemberFitter:
         view, leading = self.views[reads], np.s_[: min(self.n_rows, self.n_scored)]
         rows = self.shared.rows.map(lambda leaf: np.asarray(leaf)[:, leading])
         rows = through(view.projection, rows, self.shared.gate_limit)
-        rows = rows.replace(weights=rows.weights * (self.shared.fold_of[leading] != fold))
+        rows = rows.only(self.shared.fold_of[leading] != fold)
         return Starter.of(self.architecture, rows.training(), view.variances, np.ones(1, bool))
 
 

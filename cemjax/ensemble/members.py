@@ -7,14 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from cemjax._backend.programs import program
+from cemjax._backend.threads import checkpoint
+from cemjax._backend.trees import readable
 from cemjax._backend.xp import Array
 from cemjax.data.rows import Rows
 from cemjax.ensemble.model import Member
 from cemjax.ensemble.views import through
 from cemjax.fitting import loop
 from cemjax.fitting.batching import map_fits
+from cemjax.fitting.loop import State
 from cemjax.fitting.options import StaticOptions
-from cemjax.model.components import Components, ResolvedPrior, close_gates
+from cemjax.fitting.status import RUNNING
+from cemjax.model.components import ResolvedPrior, close_gates
 
 TOL = 1e-4
 
@@ -35,13 +39,14 @@ class SharedRows(NamedTuple):
 
 
 class MemberSpec(NamedTuple):
-    """What to fit."""
+    """What to fit, and how far that has got."""
 
-    start: Components
+    state: State
     prior: ResolvedPrior
     view: Any
     fold: Any  # whose rows to leave out
-    n_rows: Any  # how many of the leading rows to use
+    used: Any  # the numbers of the rows to fit, padded like the shared rows
+    n_used: Any
 
 
 class MemberFit(NamedTuple):
@@ -58,29 +63,43 @@ class MemberFit(NamedTuple):
     errors: Array
 
 
-@program(maps=800, n_static=3)
 def fit_members(
-    static: StaticOptions, n_scored: int, width: int, shared: SharedRows, specs: MemberSpec
+    static: StaticOptions, n_scored: int, shared: SharedRows, specs: MemberSpec
 ) -> MemberFit:
     """Fit each of the stacked `specs`, and score it on the first `n_scored` rows."""
-    return map_fits(static, width, partial(_fit_member, static, n_scored, shared), specs)
+    stretch = int(static.passes_per_call(len(specs.view) * int(specs.n_used.max())))
+    for until in range(0, static.max_iter, stretch):
+        checkpoint()
+        limit = np.int32(min(until + stretch, static.max_iter))
+        states, fits = _advance(static, n_scored, shared, specs, limit)
+        if (np.asarray(states.status) != RUNNING).all():
+            break
+        specs = specs._replace(state=readable(states))
+    return readable(fits)
 
 
-def _fit_member(
-    static: StaticOptions, n_scored: int, shared: SharedRows, spec: MemberSpec
-) -> MemberFit:
-    is_leading = jnp.arange(len(shared.fold_of), dtype=np.int32) < spec.n_rows
-    is_used = is_leading & (shared.fold_of != spec.fold)
+@program(maps=800, n_static=2)
+def _advance(
+    static: StaticOptions, n_scored: int, shared: SharedRows, specs: MemberSpec, until: Any
+) -> tuple[State, MemberFit]:
+    fit = partial(_advance_one, static, n_scored, shared, until)
+    return map_fits(static, len(specs.view), fit, specs)
+
+
+def _advance_one(
+    static: StaticOptions, n_scored: int, shared: SharedRows, until: Any, spec: MemberSpec
+) -> tuple[State, MemberFit]:
     rows = through(shared.projections[spec.view], shared.rows, shared.gate_limit)
-    rows = rows.replace(weights=jnp.where(is_used[None], rows.weights, 0))
     sample, one = rows.map(lambda leaf: leaf[:, :n_scored]), jnp.ones((), rows.y.dtype)
-    state = loop.start(static, spec.start, spec.prior, 1)
-    n_rows = None if static.hardware.vectorized else spec.n_rows
-    state = loop.iterate(static, rows, spec.prior, TOL * one, state, n_rows, static.max_iter)
+    sample = sample.only(shared.fold_of[:n_scored] != spec.fold)
+    # With the gaps closed, a pass skips whole blocks.
+    rows = rows.map(lambda leaf: leaf[:, spec.used])
+    rows = rows.only(jnp.arange(len(spec.used), dtype=np.int32) < spec.n_used)
+    state = loop.iterate(static, rows, spec.prior, TOL * one, spec.state, spec.n_used, until)
     components = state.current.retired(spec.prior.active)
     terms = components.evaluate(sample)
     closed = close_gates(terms.far_counts)
     log_gates, means = components.mixture_at(sample.x, closed)
     errors = sample.errors((jnp.exp(log_gates)[None] * means).sum(1)).T
     member = Member(components, spec.view, closed)
-    return MemberFit(member, state.current.counts.max(0), terms.log_likelihood, errors)
+    return state, MemberFit(member, state.current.counts.max(0), terms.log_likelihood, errors)

@@ -41,6 +41,10 @@ def pilots(largest: int) -> list[Recipe]:
     return [LINE, Recipe(size, Reads.PLAIN, CHOSEN), Recipe(size, Reads.WARPED, LOOSE)]
 
 
+def large_pilot(largest: int) -> Recipe:
+    return Recipe(min(largest, USUAL_SIZE), Reads.WARPED, CHOSEN)
+
+
 def others(largest: int, has_trend: bool) -> list[Recipe]:
     """Those tried beside the `pilots`, y's marginal first."""
     half, quarter = largest // 2, max(3, largest // 4)

@@ -48,8 +48,7 @@ def _differentiate(static: StaticOptions, primals: Any, tangents: Any) -> tuple[
 
     def reached(vector: Array, given: Given) -> Iterate:
         components, statistics, log_prior, _ = optimum.point(vector, given)
-        objective = (statistics.log_likelihood[0] + log_prior) / statistics.weight[0]
-        return Iterate.of(components, statistics, objective, last.n_iter)
+        return Iterate.of(components, statistics, log_prior, last.n_iter)
 
     _, pull = jax.jvp(partial(optimum.gradient, optimum.vector), (given,), (d_given,))
     move = lax.custom_linear_solve(optimum.hessian(), pull, solve, symmetric=True)

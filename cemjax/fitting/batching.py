@@ -1,10 +1,12 @@
 """Many fits in one call.
 
 On a CPU each core takes whole fits, one after another, so their rows stay in its cache and a
-finished fit costs nothing. On an accelerator they run in step, under `vmap`.
+finished fit costs nothing. On an accelerator they run in step, under `vmap`. Fits that are few or
+long are made as `fit` makes them, with the host to set them up.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -12,16 +14,24 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from cemjax._backend import xp
+from cemjax._backend.placement import laid_out
 from cemjax._backend.programs import program
 from cemjax._backend.progress import Tick
-from cemjax._backend.threads import in_parallel
-from cemjax._backend.trees import concatenate, take
-from cemjax.data.rows import MESH_AXIS, Rows
+from cemjax._backend.threads import in_parallel, one_blas_thread
+from cemjax._backend.trees import concatenate, readable, take
+from cemjax.data.rows import Rows
 from cemjax.fitting.options import StaticOptions, TracedOptions, count
 from cemjax.fitting.solve import Solution, solve
 from cemjax.fitting.sources import DeviceRows
 
 T = TypeVar("T")
+
+FEW_FITS = 32
+"""The host sets up so many in a twentieth of the time that compiling their set-up would take."""
+
+FEWEST_IN_STEP = 64
+"""Fewer small fits are made up to so many, which should still leave an accelerator mostly idle."""
 
 
 class Batch(NamedTuple):
@@ -73,12 +83,15 @@ def group_of_fits(
     batch_size: int | None,
 ) -> Group:
     """Fits of `capacity` rows, which `load` builds by number."""
-    if static.mesh is not None and static.mesh.is_multi_process:
+    if static.spans_processes:
         raise ValueError(
             "mesh spans several processes, where only fit and fit_many run, on global arrays "
             "built with jax.make_array_from_process_local_data."
         )
-    width = choose_width(static, len(numbers), capacity, batch_size)
+    width, hardware = choose_width(static, len(numbers), capacity, batch_size), static.hardware
+    is_few = len(numbers) <= FEW_FITS and batch_size is None and not hardware.is_accelerator
+    if static.mesh is None and (is_few or _work(static, capacity) > hardware.work_per_call):
+        return Group(numbers, 1, lambda one, _: take(_from_host(static, take(load(one), 0)), None))
 
     def run(numbers: np.ndarray, n_wanted: int) -> Solution:
         batch = load(numbers)
@@ -90,6 +103,28 @@ def group_of_fits(
     return Group(numbers, width * static.n_devices, run)
 
 
+def _from_host(static: StaticOptions, fit: Batch) -> Solution:
+    """The host cannot set up bad rows, so it is given good ones, and a tolerance that is bad."""
+    weights = fit.rows.weights
+    is_finite = all(xp.isfinite(leaf).all() for leaf in (fit.rows.x, fit.rows.y, weights))
+    if not (is_finite and (weights >= 0).all() and weights[0].any()):
+        options = fit.options._replace(tol=-np.ones_like(fit.options.tol))
+        fit = fit._replace(rows=fit.rows.map(xp.ones_like), options=options)
+    with one_blas_thread():
+        return readable(_solve_one(static, fit))
+
+
+def _solve_one(static: StaticOptions, fit: Batch) -> Solution:
+    options = fit.options._replace(key=fit.options.key.fold_in(fit.key_index))
+    return solve(static._replace(mesh=None), options, DeviceRows(fit.rows, fit.n_rows))
+
+
+def _work(static: StaticOptions, capacity: int) -> int:
+    """Of a typical fit."""
+    n_passes = min(static.max_iter + 1, 100) * static.n_init
+    return capacity * static.architecture.work_per_row * n_passes
+
+
 def choose_width(static: StaticOptions, n_fits: int, capacity: int, batch_size: Any = None) -> int:
     """Fits in one call to each device: a moment's work for a core, or a share of its memory."""
     architecture, hardware = static.architecture, static.hardware
@@ -98,11 +133,13 @@ def choose_width(static: StaticOptions, n_fits: int, capacity: int, batch_size: 
         return min(count("batch_size", batch_size), n_fits)
     floats = 100 * architecture.n_components * architecture.floats_per_component
     floats += 8 * static.max_iter + 4 * capacity * (architecture.n_inputs + architecture.n_outputs)
-    if hardware.vectorized:
+    if hardware.is_accelerator:
         floats += 3 * capacity * architecture.floats_per_row
-        return -(-n_fits // -(-n_fits // max(1, hardware.batch_floats // floats)))
-    work = capacity * architecture.work_per_row * min(static.max_iter + 1, 100) * static.n_init
-    limits = hardware.batch_floats // floats, hardware.work_per_call // work
+        # Few widths, so that another number of fits seldom needs another program.
+        fewest = min(FEWEST_IN_STEP, hardware.block_floats // floats)
+        most = max(1, min(max(2 * n_fits - 1, fewest), hardware.batch_floats // floats))
+        return 1 << (most.bit_length() - 1)
+    limits = hardware.batch_floats // floats, hardware.work_per_call // _work(static, capacity)
     most = max(1, min(32, *limits, n_fits // (2 * hardware.n_threads)))
     return 1 << (most.bit_length() - 1)
 
@@ -110,13 +147,7 @@ def choose_width(static: StaticOptions, n_fits: int, capacity: int, batch_size: 
 @program(maps=2000, n_static=2)
 def solve_batch(static: StaticOptions, width: int, batch: Batch) -> Solution:
     """Each fit from its set-up to its result, `width` at a time on each device."""
-
-    def solve_one(fit: Batch) -> Solution:
-        options = fit.options._replace(key=fit.options.key.fold_in(fit.key_index))
-        n_rows = None if static.hardware.vectorized else fit.n_rows
-        return solve(static._replace(mesh=None), options, DeviceRows(fit.rows, n_rows))
-
-    return map_fits(static, width, solve_one, batch)
+    return map_fits(static, width, partial(_solve_one, static), batch)
 
 
 def map_fits(static: StaticOptions, width: int, function: Callable[[Any], T], fits: Any) -> T:
@@ -132,11 +163,13 @@ def map_fits(static: StaticOptions, width: int, function: Callable[[Any], T], fi
                 jax.tree.unflatten(structure, [b if a is None else a for a, b in zip(own, shared)])
             )
 
-        return lax.map(one, own, batch_size=width if static.hardware.vectorized else None)
+        in_step = min(width, n_fits // static.n_devices) if static.hardware.is_accelerator else None
+        return lax.map(one, own, batch_size=in_step)
 
     if static.mesh is None:
         return local(own, shared)
-    specs = PartitionSpec(MESH_AXIS), PartitionSpec()
+    specs = PartitionSpec(static.mesh.axis_names), PartitionSpec()
+    own = laid_out(own, static.mesh, *specs[0])
     return jax.shard_map(
         local, mesh=static.mesh, in_specs=specs, out_specs=specs[0], check_vma=False
     )(own, shared)

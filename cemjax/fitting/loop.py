@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from cemjax._backend import xp
-from cemjax._backend.trees import put, select
+from cemjax._backend.trees import is_traced, put, select
 from cemjax._backend.xp import Array
 from cemjax.data.rows import Rows
 from cemjax.fitting.options import StaticOptions
@@ -54,8 +54,9 @@ class Iterate(NamedTuple):
     n_iter: Array
 
     @classmethod
-    def of(cls, trial: Components, statistics: Statistics, objective: Array, n_iter: Array) -> Self:
+    def of(cls, trial: Components, statistics: Statistics, log_prior: Array, n_iter: Array) -> Self:
         h, weight = statistics.experts.counts, statistics.weight
+        objective = (statistics.log_likelihood[0] + log_prior) / weight[0]
         counts = jnp.stack([h, h - statistics.gates[0]])
         return cls(trial, objective, statistics.log_likelihood / weight, weight[0], counts, n_iter)
 
@@ -100,13 +101,20 @@ def measure(
     components = state.trial if trial is None else trial
     beta = 1.0 if state.stages is None else state.stages.beta
     moments = trial is None and method.needs_moments(memory)
+    # An accelerator waits for the host at each branch, so its loop over blocks has none.
+    is_straight = static.hardware.is_accelerator
 
-    def of_block(block: Rows) -> Statistics:
-        terms = components.evaluate(block, beta)
-        statistics = block_statistics(components, terms, block.weights, moments, method.exact)
-        return statistics._replace(extra=method.extra_sums(memory, components, terms))
+    def sweep(moments: Any) -> Statistics:
+        def of_block(block: Rows) -> Statistics:
+            terms = components.evaluate(block, beta)
+            statistics = block_statistics(components, terms, block.weights, moments, method.exact)
+            return statistics._replace(extra=method.extra_sums(memory, components, terms))
 
-    return sum_blocks(of_block, rows, static.block_rows, n_rows)
+        return sum_blocks(of_block, rows, static.block_rows, None if is_straight else n_rows)
+
+    if is_straight and len(rows.counts) > static.block_rows and is_traced(moments):
+        return lax.cond(moments, partial(sweep, np.True_), partial(sweep, np.False_))
+    return sweep(moments)
 
 
 def iterate(
@@ -174,10 +182,11 @@ def update(
     method, last, weight = static.method, state.current, statistics.weight[0]
     log_prior, gradient = state.trial.score(statistics, prior)
     gradient = gradient.masked(static.frozen)
-    of_inputs: Array = statistics.extra.log_density if method.models_inputs else 0
-    objective = (statistics.log_likelihood[0] + of_inputs + log_prior) / weight
+    if method.models_inputs:
+        log_prior += statistics.extra.log_density
+    reached = Iterate.of(state.trial, statistics, log_prior, last.n_iter)
 
-    accepted = jnp.isfinite(objective)
+    accepted = jnp.isfinite(objective := reached.objective)
     if method.monotone:
         # A fall within rounding is no evidence against a trial.
         rounding = 4 * jnp.finfo(objective.dtype).eps * (1 + abs(objective))
@@ -197,9 +206,7 @@ def update(
 
     trial = trial.floored(prior).with_part(static.frozen, state.trial)
     completed = accepted & method.completes(state.memory)
-    reached = Iterate.of(
-        state.trial, statistics, objective, last.n_iter + completed.astype(jnp.int32)
-    )
+    reached = reached._replace(n_iter=last.n_iter + completed.astype(jnp.int32))
     if (best := state.best) is not None:
         best = select(
             completed & ~(reached.log_likelihood[2] < best.log_likelihood[2]), reached, best

@@ -7,15 +7,16 @@ from typing import Any, Unpack
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
+from cemjax._backend import xp
 from cemjax._backend.hardware import bucket
+from cemjax._backend.placement import is_opaque, laid_out, placed, put
 from cemjax._backend.progress import progress_bar
 from cemjax._backend.trees import cast, stack, take, under_trace
 from cemjax.data.checks import Data, read, require_alike
 from cemjax.data.packing import choose_origin, pack
-from cemjax.data.rows import MESH_AXIS, Rows
+from cemjax.data.rows import Rows
 from cemjax.data.targets import (
     choose_link,
     has_intervals,
@@ -35,6 +36,7 @@ from cemjax.tables.encoding import schema_for
 from cemjax.tables.schema import Schema
 
 
+@placed
 def fit_many(
     key: ArrayLike,
     xs: Any,
@@ -86,8 +88,10 @@ def fit_many(
     static, traced = read_options(
         key, first, n_components, options, origins, stops_early=len(parts) > 1, batched=True
     )
+    if options.get("mesh") is None and n_sets % static.n_devices:  # then the compiler shares them
+        static = static._replace(mesh=None)
     traced = batching.with_batch_axis(traced, n_sets)
-    if under_trace(traced) or any(part.stays_on_device for part in parts):
+    if under_trace(traced) or is_opaque([data.arrays for part in parts for data in part.each]):
         return _in_one_program(static, traced, parts, batch_size).labelled(first)
 
     lengths = np.array([part.lengths for part in parts]).sum(0).astype(np.int32)
@@ -101,7 +105,7 @@ def fit_many(
             if all(part.stack is not None for part in parts):
                 rows = rows_of(sets)
             else:
-                rows = stack(map(rows_of, sets))
+                rows = jax.tree.map(lambda *leaves: xp.stack(leaves), *map(rows_of, sets))
             return Batch(rows, batching.of_fits(traced, sets), sets.astype(np.int32), lengths[sets])
 
         sets = np.flatnonzero(capacities == capacity)
@@ -118,7 +122,7 @@ def fit_many(
         training, *held_out = (part[index] for part in parts)
         report_outliers([training], origins[index], take(outliers, index), held_out, where)
     warn_unless_converged(result.status)
-    return jax.device_put(result).labelled(first)
+    return put(result).labelled(first)
 
 
 class _Sets:
@@ -164,15 +168,16 @@ class _Sets:
         )
 
     @property
-    def stays_on_device(self) -> bool:
-        return any(data.stays_on_device for data in self.listed or [self.layout])
+    def each(self) -> list[Data]:
+        """The listed sets, or the stack."""
+        return self.listed or [self.layout]
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.broadcast_to([data.n_rows for data in self.listed or [self.layout]], len(self))
+        return np.broadcast_to([data.n_rows for data in self.each], len(self))
 
     def origins(self) -> np.ndarray:
-        origins = [choose_origin(data) for data in self.listed or [self.layout]]
+        origins = [choose_origin(data) for data in self.each]
         return np.reshape(origins, (len(self), -1)).astype(self.layout.dtype)
 
 
@@ -183,7 +188,7 @@ def _make_latent(parts: Sequence[_Sets], options: Options) -> Link | None:
         for part, latent in zip(parts, stacks):
             part.stack = latent
         return stacks[0].link
-    is_coarse = has_intervals(data for part in parts for data in part.listed or [part.layout])
+    is_coarse = has_intervals(data for part in parts for data in part.each)
     if read_support(options) is None and not is_coarse:
         return None
     sets = [[part[index] for part in parts] for index in range(len(parts[0]))]
@@ -218,9 +223,8 @@ def _in_one_program(
         )
     n_rows = sum(each.n_rows for each in stacks)
     rows = pack(stacks, traced.origin, n_rows, len(stacks))
-    rows = jax.device_put(
-        rows, static.mesh and NamedSharding(static.mesh, PartitionSpec(MESH_AXIS))
-    )
+    if static.mesh is not None:
+        rows = laid_out(rows, static.mesh, static.mesh.axis_names)
     batch = Batch(rows, traced, np.arange(n_sets, dtype=np.int32), None)
     width = batching.choose_width(static, n_sets, n_rows, batch_size)
     return batching.solve_batch(static, width, batch).result

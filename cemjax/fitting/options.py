@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, TypedDict
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 from jax.typing import ArrayLike
 
 from cemjax._backend import hardware
 from cemjax._backend.hardware import Hardware
 from cemjax._backend.keys import Key, read_key
+from cemjax._backend.placement import split_of
 from cemjax._backend.trees import cast, is_traced
 from cemjax.data.checks import Data, require_alike
-from cemjax.data.rows import MESH_AXIS
 from cemjax.data.targets import require_independent
 from cemjax.methods import choose_method
 from cemjax.methods.base import Method
@@ -64,7 +64,7 @@ class StaticOptions(NamedTuple):
     searches: bool = False  # among starts of several kinds, if the problem is small enough
     anneals: bool = False
     stops_early: bool = False
-    mesh: Mesh | None = None
+    mesh: Mesh | AbstractMesh | None = None
     frozen: Part | None = None
 
     @property
@@ -72,8 +72,17 @@ class StaticOptions(NamedTuple):
         return 1 if self.mesh is None else self.mesh.size
 
     @property
+    def spans_processes(self) -> bool:
+        return isinstance(self.mesh, Mesh) and self.mesh.is_multi_process
+
+    @property
     def block_rows(self) -> int:
         return self.hardware.block_rows(self.architecture.floats_per_row)
+
+    def passes_per_call(self, n_rows: int) -> np.int32:
+        """A moment's work. Unlike a time, it is the same for all the processes of a mesh."""
+        work = 10**6 + n_rows * self.architecture.work_per_row
+        return np.int32(1 + self.hardware.work_per_call // work)
 
 
 class TracedOptions(NamedTuple):
@@ -140,7 +149,7 @@ def read_options(
         searches=searches,
         anneals=anneal is not None,
         stops_early=stops_early,
-        mesh=None if mesh is None else Mesh(mesh.devices.ravel(), (MESH_AXIS,)),
+        mesh=mesh or getattr(split_of(data.x) or split_of(data.y), "mesh", None),
         frozen=options.get("freeze"),
     )
     if static.frozen is not None:

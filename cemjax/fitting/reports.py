@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from cemjax._backend import xp
+from cemjax._backend.placement import is_opaque
 from cemjax._backend.warnings import StrayRowWarning, warn
 from cemjax.data.checks import Data
 from cemjax.preparation.outliers import OutlierLimits
@@ -37,14 +39,15 @@ def _strays(pieces: Iterable[Data], origin: np.ndarray, limits: OutlierLimits) -
     """The first far rows of each column that has few. More than a few are a mode of their own."""
     middle, n_rows = origin + limits.middle.astype(np.float64), 0
     counts, firsts = np.zeros(len(middle), int), [list[tuple[str, str]]() for _ in middle]
-    for piece in (piece for piece in pieces if not piece.stays_on_device):
+    for piece in (piece for piece in pieces if not is_opaque(piece.arrays)):
         columns = labels("x", piece.n_inputs, input_names(piece))
         columns += labels("y", piece.n_outputs, piece.names.y)
-        n_rows, present = n_rows + piece.present.sum(), piece.present
+        n_rows, present = n_rows + int(piece.present.sum()), piece.present
         for column, values in enumerate([*piece.x.T, *piece.y.T]):
-            far = np.flatnonzero((abs(values - middle[column]) > limits.reach[column]) & present)
-            counts[column] += len(far)
-            for row in far[: MOST_NAMED + 1 - len(firsts[column])]:
+            is_far = (abs(values - middle[column]) > limits.reach[column]) & present
+            counts[column] += (count := int(is_far.sum()))
+            wanted = min(count, MOST_NAMED + 1 - len(firsts[column]))
+            for row in xp.flatnonzero(is_far)[:wanted].tolist() if wanted else ():
                 number = piece.first_row + row if piece.numbers is None else piece.numbers[row]
                 name = f"{'validation ' * piece.held_out}row {number}"
                 value = piece.as_given(row)[column]

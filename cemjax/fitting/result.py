@@ -9,7 +9,8 @@ from jax import Array
 
 from cemjax._backend import xp
 from cemjax._backend.linalg import about_mean
-from cemjax._backend.trees import in_float64, is_traced
+from cemjax._backend.placement import placed, put
+from cemjax._backend.trees import in_float64, is_traced, readable, take
 from cemjax.fitting.loop import Problem, State
 from cemjax.fitting.options import StaticOptions
 from cemjax.fitting.status import Status
@@ -45,8 +46,6 @@ class FitResult:
         status: an int32 to compare with `Status`.
         shares: (M,) the share of the training rows that each component explains.
         n_rows: the total weight of the training rows.
-        is_map: whether a prior shaped the fit. If so, `bic` and `aic` are evaluated at the MAP
-            estimate, and not at the maximum of the likelihood that their theory assumes.
     """
 
     model: Model
@@ -62,11 +61,19 @@ class FitResult:
     n_rows: Array
     bic: Array
     aic: Array
-    is_map: Array
     _bounded_score: Array | None  # of the validation rows, by which choices are made
     _joint_gates: Gates | None
     _stated: Array  # as in a `Problem`
     _frozen: Part | None = dataclasses.field(metadata={"static": True})
+
+    @property
+    def is_map(self) -> Array:
+        """Whether a prior shaped the fit.
+
+        If so, `bic` and `aic` are evaluated at the MAP estimate, and not at the maximum of the
+        likelihood that their theory assumes.
+        """
+        return (readable(self._stated) != 0).any(-1)
 
     @property
     def message(self) -> Any:
@@ -110,11 +117,12 @@ class FitResult:
     def __bool__(self) -> bool:
         return True
 
+    @placed
     def __getitem__(self, index: Any) -> Self:
         index = np.arange(len(self))[index]  # JAX would clamp an index past the end
         if is_traced(self):
             return jax.tree.map(lambda leaf: leaf[index], self)
-        chosen = jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf)[index], self))
+        chosen = put(take(readable(self), index))
         return chosen.labelled(dataclasses.replace(self.model, link=chosen.model.link))
 
     def __repr__(self) -> str:
@@ -131,6 +139,7 @@ class FitResult:
 def finish(static: StaticOptions, problem: Problem, state: State, closed: Array) -> FitResult:
     """The best model of a stopped fit, and its figures in the user's units."""
     best, units, active = state.chosen, problem.preprocessing, problem.prior.active
+    best = best._replace(counts=best.counts[:, : len(active)])  # without any padding
     n_rows, counts = best.weight, best.counts[0]
     is_final = static.method.models_inputs or static.frozen
     experts, held = best.components if is_final else best.retired(active)
@@ -159,10 +168,10 @@ def finish(static: StaticOptions, problem: Problem, state: State, closed: Array)
 
     emptied = (state.status == Status.CONVERGED) & best.has_emptied(active)
     status = xp.where(emptied, np.int32(Status.EMPTY_COMPONENT), state.status)
-    deviance, size = (
-        -2 * n_rows * scores[0],
-        xp.asarray(model.count_parameters(static.frozen), n_rows.dtype),
-    )
+    # A fit that never ran has no rows, and must not give `jax.debug_nans` a NaN to find.
+    total = xp.maximum(n_rows, 1)
+    deviance, size = -2 * total * scores[0], model.count_parameters(static.frozen)
+    size = xp.asarray(size, total.dtype)
     return FitResult(
         model=model,
         log_likelihood=scores[0],
@@ -175,11 +184,10 @@ def finish(static: StaticOptions, problem: Problem, state: State, closed: Array)
         n_passes=state.n_passes,
         status=status,
         converged=status <= Status.STOPPED_EARLY,
-        shares=counts / counts.sum(),
+        shares=counts / xp.maximum(counts.sum(), 0.5),
         n_rows=n_rows,
-        bic=deviance + size * xp.log(n_rows),
+        bic=deviance + size * xp.log(total),
         aic=deviance + 2 * size,
-        is_map=(problem.stated != 0).any(),
         _bounded_score=scores[2] if len(scores) > 1 else None,
         _joint_gates=held if static.method.models_inputs else None,
         _stated=problem.stated,

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from cemjax._backend.hardware import bucket
 from cemjax._backend.keys import read_key
+from cemjax._backend.placement import placed, put
 from cemjax._backend.progress import progress_bar
 from cemjax._backend.trees import take
 from cemjax.data.checks import Data, read_on_host
@@ -51,6 +52,7 @@ class CrossValidation(NamedTuple):
         return f"CrossValidation(best={self.best}, mean scores={{{listed}}})"
 
 
+@placed
 def cross_validate(
     key: ArrayLike,
     x: Any,
@@ -112,6 +114,7 @@ def cross_validate(
     )
 
 
+@placed
 def bootstrap(
     key: ArrayLike,
     model: Model,
@@ -155,7 +158,7 @@ def bootstrap(
     shared.report(outliers)
     warn_unless_converged(result.status)
     link = jax.tree.map(lambda leaf: np.tile(leaf, (n_resamples, 1)), data.link)
-    return jax.device_put(result).labelled(data._replace(link=link))
+    return put(result).labelled(data._replace(link=link))
 
 
 def _read(x: Any, y: Any, weights: Any, options: Options) -> Data:
@@ -174,7 +177,7 @@ class _SharedRows:
         DeviceRows(rows, data=(data, self.origin)).summarize()  # for its checks
         # Scaled up here, since a resample's own count of distinct rows would be too few.
         self.weights = rows.weights / min(1, rows.weights[rows.weights > 0].mean())
-        self.rows = jax.device_put(take(rows, None))
+        self.rows = take(rows, None)
 
     def group(
         self,

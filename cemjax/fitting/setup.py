@@ -18,6 +18,7 @@ from cemjax.fitting.stages import Annealing, Search, affordable_starts
 from cemjax.fitting.status import Status
 from cemjax.model.components import Components
 from cemjax.model.gates import FullGates
+from cemjax.model.padding import Padding
 from cemjax.preparation.priors import resolve_prior
 from cemjax.preparation.scaling import choose_preprocessing
 from cemjax.preparation.starts import Starter
@@ -31,6 +32,10 @@ class Setup(NamedTuple):
     start: Callable[[Array], State]
     n_runs: int
     sample: Rows  # whitened
+    padding: Padding  # which the states have, and the problem has not
+
+    def first_trial(self) -> Components:
+        return self.padding.narrow(self.start(np.int32(0)).trial)
 
 
 @np.errstate(all="ignore")  # as silent about overflow as XLA
@@ -59,19 +64,26 @@ def prepare(static: StaticOptions, traced: TracedOptions, source: RowSource) -> 
 
     plan, n_runs = _plan_runs(static, traced, starter, plain)
 
+    padding = source.padding(static)
+    padded, padded_prior = (
+        static._replace(architecture=padding.padded),
+        padding.widen(problem.prior),
+    )
+
     @np.errstate(all="ignore")
     def start(index: Array) -> State:
-        components, search, is_needed = plan(index)
-        state = loop.start(static, components, problem.prior, summary.n_scores)
+        components, search, is_needed = padding.widen(plan(index))
+        state = loop.start(padded, components, padded_prior, summary.n_scores)
         status = xp.where(valid & is_needed, state.status, np.int32(Status.INVALID_INPUT))
         state = state._replace(status=status, stages=search)
         if static.anneals:
             # Its random slopes let experts that the heat has merged part again.
-            origin = state.trial._replace(experts=take(starter.assorted(traced.key, 1), 0).experts)
+            experts = padding.widen(take(starter.assorted(traced.key, 1), 0)).experts
+            origin = state.trial._replace(experts=experts)
             state = state._replace(stages=Annealing(origin, traced.anneal, np.int32(0)))
         return cast(state, dtype)
 
-    return Setup(problem, start, n_runs, sample)
+    return Setup(problem, start, n_runs, sample, padding)
 
 
 Plan = Callable[[Array], tuple[Components, Search | None, Array]]

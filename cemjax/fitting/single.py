@@ -8,10 +8,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cemjax._backend.hardware import bucket
-from cemjax._backend.programs import program
+from cemjax._backend.placement import is_opaque, placed, put, send_home, stays_on_device
+from cemjax._backend.programs import program, to_device
 from cemjax._backend.progress import progress_bar
 from cemjax._backend.threads import one_blas_thread
-from cemjax._backend.trees import is_traced, under_trace
+from cemjax._backend.trees import is_traced, readable, under_trace
 from cemjax.data.checks import Data, read, read_validation, require_rows
 from cemjax.data.packing import choose_origin, pack
 from cemjax.data.rows import Rows
@@ -27,10 +28,11 @@ from cemjax.tables.encoding import schema_for
 
 T = TypeVar("T")
 
-WORTH_THREADS = 5e7
+WORTH_THREADS = 1.5e8
 """Operations in a pass from which sharing it among CPU cores repays the cost of a host loop."""
 
 
+@placed
 def fit(
     key: ArrayLike,
     x: Any,
@@ -74,7 +76,7 @@ def fit(
         init: a model to start from, in place of `n_init` starts.
         freeze: "gates" or "experts", to keep those of `init`.
         anneal: a first inverse temperature in (0, 1], raised to 1 before the fit proper.
-        mesh: devices over which to split the rows.
+        mesh: devices over which to split the rows; by default, any that x is split over.
 
     Raises:
         ValueError: naming the argument that is wrong, and why.
@@ -106,6 +108,7 @@ def fit_data(
     return conclude(solution, pieces[0], pieces[:1], pieces[1:], traced.origin)
 
 
+@placed
 def initialize(
     key: ArrayLike,
     x: Any,
@@ -122,7 +125,7 @@ def initialize(
     """
     [data] = read_rows(x, y, weights, None, options)
     static, traced = _read(key, [data], n_components, options)
-    return jax.device_put(_with_source(first_start, static, traced, [data])).labelled(data)
+    return put(_with_source(first_start, static, traced, [data])).labelled(data)
 
 
 def conclude(
@@ -133,9 +136,9 @@ def conclude(
     if not is_traced(result):
         if np.asarray(result.status) == Status.INVALID_INPUT:
             raise ValueError("x, y and weights must be finite, and some weights positive.")
-        report_outliers(pieces, origin, jax.tree.map(np.asarray, solution.outliers), held_out)
+        report_outliers(pieces, origin, readable(solution.outliers), held_out)
         warn_unless_converged(result.status)
-        result = result if isinstance(result.status, jax.Array) else jax.device_put(result)
+        result = result if isinstance(result.status, jax.Array) else send_home(to_device(result))
     return result.labelled(layout)
 
 
@@ -162,11 +165,14 @@ def _with_source(
 ) -> T:
     """`function(static, traced, source)`, for the source that suits these rows."""
     n_rows, n_devices = sum(piece.n_rows for piece in pieces), static.n_devices
-    per_device = -(-n_rows // n_devices)
-    if any(piece.stays_on_device for piece in pieces):
-        rows = pack(pieces, traced.origin, n_devices * per_device, len(pieces))
-        return _in_one_program(function, static, traced, place(static, rows))
-    if static.mesh is not None and static.mesh.is_multi_process:
+    arrays, n_scores = [piece.arrays for piece in pieces], len(pieces)
+    if is_opaque(arrays):
+        # Packed apart, since joining rows that are split would move them between devices.
+        parts = [
+            place(static, pack([piece], traced.origin, piece.n_rows, n_scores)) for piece in pieces
+        ]
+        return _in_one_program(function, static, traced, parts)
+    if static.spans_processes:
         raise ValueError(
             "mesh spans several processes, so x and y must be global arrays. Build them from "
             "each process's rows with jax.make_array_from_process_local_data."
@@ -176,12 +182,13 @@ def _with_source(
         with one_blas_thread():
             return function(static, traced, HostChunks(static, pieces, traced.origin), *host_only)
 
-    rows = pack(pieces, traced.origin, n_devices * bucket(per_device), len(pieces))
+    rows = pack(pieces, traced.origin, n_devices * bucket(-(-n_rows // n_devices)), n_scores)
     source = DeviceRows(rows, None if static.mesh else np.int32(n_rows), (pieces[0], traced.origin))
-    if is_staged:
+    if not is_staged:
+        return function(static, traced, source, *host_only)
+    if not stays_on_device(arrays):
         source.summarize()  # for its checks, which traced code cannot make
-        return _in_one_program(function, static, traced, place(static, rows))
-    return function(static, traced, source, *host_only)
+    return _in_one_program(function, static, traced, [place(static, rows)])
 
 
 def _suits_threads(static: StaticOptions, n_rows: int) -> bool:
@@ -191,15 +198,15 @@ def _suits_threads(static: StaticOptions, n_rows: int) -> bool:
         n_rows * static.architecture.work_per_row > WORTH_THREADS and n_rows >= 2048 * n_threads
     )
     return is_large and not (
-        static.hardware.vectorized or static.mesh or static.method.has_line_search
+        static.hardware.is_accelerator or static.mesh or static.method.has_line_search
     )
 
 
 @program(maps=2000, n_static=2)
 def _in_one_program(
-    function: Callable[..., T], static: StaticOptions, traced: TracedOptions, rows: Rows
+    function: Callable[..., T], static: StaticOptions, traced: TracedOptions, parts: Sequence[Rows]
 ) -> T:
     def local(rows: Rows, traced: TracedOptions) -> T:
         return function(static._replace(mesh=None), traced, DeviceRows(rows))
 
-    return over_mesh(static, local, rows, traced)
+    return over_mesh(static, local, parts, traced)

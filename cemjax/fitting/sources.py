@@ -8,21 +8,25 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
+from cemjax._backend import xp
 from cemjax._backend.hardware import bucket
+from cemjax._backend.placement import gathered, laid_out
 from cemjax._backend.programs import program
 from cemjax._backend.threads import in_parallel
 from cemjax._backend.trees import add, cast, is_traced
 from cemjax.data.checks import Data
 from cemjax.data.packing import pack, regroup
-from cemjax.data.rows import MESH_AXIS, Rows
+from cemjax.data.rows import Rows
 from cemjax.fitting import adjoint, loop
 from cemjax.fitting.loop import Problem, State
 from cemjax.fitting.optimum import Given
 from cemjax.fitting.options import StaticOptions
 from cemjax.model.components import Statistics
+from cemjax.model.padding import Padding
 from cemjax.preparation.sample import SAMPLE_SIZE, DataSummary, require_in_range, summarize
 from cemjax.preparation.scaling import Preprocessing
 
@@ -51,6 +55,14 @@ class RowSource(abc.ABC):
     def bind(self, static: StaticOptions, problem: Problem) -> Advance:
         """Get ready to make passes. The source may then forget its centred rows."""
 
+    def padding(self, static: StaticOptions) -> Padding:
+        """To the sizes at which passes are made."""
+        return Padding(static.architecture, static.architecture)
+
+    def runs_at_once(self, static: StaticOptions) -> int:
+        """How many can advance side by side. If several, one that has ended must stay as it is."""
+        return 1
+
     def differentiable(
         self, static: StaticOptions, problem: Problem, state: State, init: Any
     ) -> State:
@@ -76,53 +88,72 @@ class DeviceRows(RowSource):
     n_rows: Any = None
     data: tuple[Data, np.ndarray] | None = None
 
+    def __post_init__(self) -> None:
+        if is_traced(self.rows):  # XLA is slow to fold sums over constant weights
+            self.rows = jax.lax.optimization_barrier(self.rows)
+
     def map_chunks(self, function: Callable[[Rows], T]) -> Iterable[T]:
         return [function(self.rows)]
 
     def bind(self, static: StaticOptions, problem: Problem) -> Advance:
         prior, tol, preprocessing = problem.prior, problem.tol, problem.preprocessing
         if is_traced(self.rows):
-            rows = preprocessing.apply(self.rows)
+            self.rows = rows = preprocessing.apply(self.rows)
             return lambda state: loop.iterate(
                 static, *jax.lax.stop_gradient((rows, prior, tol, state)), self.n_rows
             )
 
         if len(self.rows.counts) <= SAMPLE_SIZE:  # too few to be worth a program
             with np.errstate(all="ignore"):
-                rows = place(static, preprocessing.apply(self.rows))
+                rows = preprocessing.apply(self.rows)
+            rows = rows if static.mesh is None else place(static, rows)
         else:
             rows = whiten(preprocessing, place(static, self.rows))
-        # The same for every process that shares a mesh, as a stretch timed by a clock would not be.
-        work = 10**6 + len(self.rows.counts) * static.architecture.work_per_row
-        stretch = np.int32(1 + static.hardware.work_per_call // work)
+        stretch = static.passes_per_call(len(self.rows.counts))
         return lambda state: _advance(static, rows, (prior, tol), state, self.n_rows, stretch)
+
+    def padding(self, static: StaticOptions) -> Padding:
+        if is_traced(self.rows) or not static.method.penalizes_gates:
+            return super().padding(static)
+        return Padding.of(static.architecture, len(self.rows.counts))
+
+    def runs_at_once(self, static: StaticOptions) -> int:
+        return static.hardware.n_threads if static.mesh is None else 1
 
     def differentiable(
         self, static: StaticOptions, problem: Problem, state: State, init: Any
     ) -> State:
         if not is_traced(self.rows):
             return state
-        given = Given(problem.preprocessing.apply(self.rows), problem.prior, init)
+        given = Given(self.rows, problem.prior, init)  # which `bind` has whitened
         return adjoint.differentiable(static, state, given, problem.tol)
 
 
 def place(static: StaticOptions, rows: Rows) -> Rows:
-    """`rows` on the default device, or split over the mesh."""
-    spec = PartitionSpec(None, MESH_AXIS)
-    return jax.device_put(rows, static.mesh and NamedSharding(static.mesh, spec))
+    """`rows` on the default device, or split over all of the mesh."""
+    if (mesh := static.mesh) is None:
+        return jax.device_put(rows)
+    if missing := -len(rows.counts) % mesh.size:
+        rows = rows.map(lambda leaf: xp.pad(gathered(leaf), (0, missing)))
+    return laid_out(rows, mesh, None, mesh.axis_names)
 
 
-def over_mesh(static: StaticOptions, function: Callable[..., T], rows: Rows, *shared: Any) -> T:
-    """`function(rows, *shared)`, on each device's own rows if there is a mesh."""
+def over_mesh(
+    static: StaticOptions, function: Callable[..., T], parts: Sequence[Rows], *shared: Any
+) -> T:
+    """`function(rows, *shared)`, where each device joins its own rows of the `parts`."""
+    axes = static.mesh and static.mesh.axis_names
+
+    def local(parts: Sequence[Rows], *shared: Any) -> T:
+        rows = jax.tree.map(lambda *leaves: jnp.concatenate(leaves, -1), *parts)
+        return function(rows.replace(axis=axes), *shared)
+
     if static.mesh is None:
-        return function(rows, *shared)
+        return local(parts, *shared)
+    in_specs = PartitionSpec(None, axes), *[PartitionSpec()] * len(shared)
     return jax.shard_map(
-        lambda own, *shared: function(own.replace(axis=MESH_AXIS), *shared),
-        mesh=static.mesh,
-        in_specs=(PartitionSpec(None, MESH_AXIS), *[PartitionSpec()] * len(shared)),
-        out_specs=PartitionSpec(),
-        check_vma=False,
-    )(rows, *shared)
+        local, mesh=static.mesh, in_specs=in_specs, out_specs=PartitionSpec(), check_vma=False
+    )(parts, *shared)
 
 
 @program(maps=700, n_static=1)
@@ -130,7 +161,7 @@ def _advance(static: StaticOptions, rows: Rows, *shared: Any) -> State:
     def local(rows: Rows, goal: Any, state: State, n_rows: Any, stretch: Any) -> State:
         return loop.iterate(static, rows, goal[0], goal[1], state, n_rows, state.n_passes + stretch)
 
-    return over_mesh(static, local, rows, *shared)
+    return over_mesh(static, local, [rows], *shared)
 
 
 measure = program(maps=150, n_static=1)(loop.measure)

@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cemjax._backend import hardware
+from cemjax._backend.placement import placed
 from cemjax._backend.progress import progress_bar
 from cemjax._backend.threads import in_parallel
 from cemjax.data.checks import (
@@ -46,6 +47,7 @@ _RESTART = (
 _NO_ROWS = f"batches() yielded no rows, or none with a positive weight. {_RESTART}"
 
 
+@placed
 def fit_stream(
     key: ArrayLike,
     batches: Callable[[], Iterable[tuple[Any, ...]]],
@@ -179,9 +181,11 @@ class Stream(RowSource):
             return n_rows, _checksum(rows, n_rows), function(rows, np.int32(n_rows))
 
         groups = regroup(itertools.chain(self.pieces(), self.held_out), size)
+        rounds = iter(lambda: in_parallel(visit, itertools.islice(groups, 2 * n_threads)), [])
         n_rows = checksum = 0
-        while some := list(itertools.islice(groups, 2 * n_threads)):
-            for count, part, output in in_parallel(visit, some):
+        # Each output waits for the next round, which the host reads and packs as the device works.
+        for visited, _ in itertools.pairwise(itertools.chain(rounds, [[]])):
+            for count, part, output in visited:
                 n_rows, checksum = n_rows + count, (checksum + part) % 2**32
                 yield output
         n_rows -= sum(piece.n_rows for piece in self.held_out)

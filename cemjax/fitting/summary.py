@@ -118,7 +118,8 @@ def summarize_fit(result: Any, uncertainty: Uncertainty | None) -> Summary:
     kinds += "heavy tails, " * (model.tails == "heavy")
     kinds += f"frozen {result._frozen}, " * bool(result._frozen)
     parts = [
-        f"{model.n_components} components, {model.gate} gates, {kinds}"
+        f"{model.n_components} component{'s' * (model.n_components > 1)}, "
+        f"{model.gate} gates, {kinds}"
         f"{model.count_parameters(result._frozen)} free parameters, "
         f"{float(result.n_rows):.8g} rows\n"
         f"{Status(int(result.status)).name} after {int(result.n_iter)} iterations\n"

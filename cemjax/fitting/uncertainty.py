@@ -85,7 +85,7 @@ class Uncertainty(NamedTuple):
         # The set-up of the fit again, since the prior is stated in its units.
         rows = pack([data], origin, bucket(data.n_rows))
         setup = prepare(static, traced, DeviceRows(rows, data=(data, origin)))
-        components, units = setup.start(np.int32(0)).trial, setup.problem.preprocessing
+        components, units = setup.first_trial(), setup.problem.preprocessing
         with np.errstate(all="ignore"):
             given = Given(units.apply(rows), setup.problem.prior, frozen and components)
         curvature = cast(jax.device_get(_curvature(static, components, given)), np.float64)

@@ -104,7 +104,7 @@ class Gates:
     @property
     def shares_sigma(self) -> np.ndarray:
         """(Dx,) where Sigma is fixed at 1. That cancels in Eq. 7.15, so `logits` leaves it out."""
-        return ~np.isin(np.arange(1, self.n_inputs + 1), self.own_terms[0])
+        return np.bincount(self.own_terms[0], minlength=self.n_inputs + 1)[1:] == 0
 
     @property
     def quadratic(self) -> Array:
@@ -257,7 +257,8 @@ class FullGates(Gates, kind="full"):
     def blank_curvature(self) -> "GaussianCurvature":
         kind = cheapest(1 + self.n_inputs) if self.n_indicators else Dense
         blank = Dense.blank(self.coefficients, self._of_bell[0]).whitener
-        return GaussianCurvature(kind.blank(self.coefficients, 1 + self.n_inputs), blank, blank)
+        linear = kind.blank(self.coefficients, 1 + self.n_inputs)
+        return GaussianCurvature(linear, blank, blank[:, *upper_triangle(self._of_bell[0])])
 
     def curvature(self, sums: Array, moments: Any, prior: GatePrior) -> "GaussianCurvature":
         i, j = self.own_terms
@@ -273,26 +274,24 @@ class FullGates(Gates, kind="full"):
         else:  # both in one elimination, which compiles and runs in half the time
             both = Dense.factorize(jnp.tile(moments, (1, 2)), jnp.concatenate([ridge, of_squares]))
             linear, quadratic = Dense(both.whitener[: len(ridge)]), both.whitener[len(ridge) :]
-        count = count[..., None]
-        precision = gram(quadratic[:, 1:]) * jnp.sqrt(count / 2)
-        return GaussianCurvature(linear, precision, Dense.matrices(moments) / count)
+        precision = gram(quadratic[:, 1:]) * jnp.sqrt(count / 2)[..., None]
+        return GaussianCurvature(linear, precision, moments.T / count)
 
     def step(self, gradient: Self, curvature: "GaussianCurvature") -> Self:
         # About a Gaussian's mean, linear terms and squares less their means are uncorrelated.
         (linear, precision, mean_squares), (size, places) = curvature, self._of_bell
         of_bell = gradient.coefficients[:, places] if self.n_indicators else gradient.coefficients
-        G = symmetric(of_bell, size, upper_triangle(size))
-        A = sandwich(precision, G - G[:, :1, :1] * mean_squares)
+        G = symmetric(of_bell - of_bell[:, :1] * mean_squares, size, upper_triangle(size))
+        step = self.from_quadratic(sandwich(precision, G)).coefficients
         first_row = linear.solve(gradient.coefficients[:, None, : 1 + self.n_inputs])[:, 0]
-        first_row = first_row.at[:, 0].subtract((A * mean_squares).sum((1, 2)))
-        step = self.from_quadratic(A).coefficients
+        first_row = first_row.at[:, 0].subtract((step * mean_squares).sum(-1))
         first_row = first_row.at[:, :size].add(step[:, :size])
         return self.replace(jnp.concatenate([first_row, step[:, size:]], -1))
 
 
 class GaussianCurvature(NamedTuple):
-    """Of full gates. The matrices, one for each, are over xt without its indicators."""
+    """Of full gates. The last two, one for each, are over xt without its indicators."""
 
     linear: Curvature
     precision: Array  # of x about the gate's mean, damped by the prior and scaled by its count
-    mean_squares: Array  # of xt xt'
+    mean_squares: Array  # the upper triangle of those of xt xt'

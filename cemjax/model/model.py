@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from cemjax._backend import xp
 from cemjax._backend.linalg import bordered
-from cemjax._backend.trees import cast, in_float64, is_traced, readable, stays_on_device
+from cemjax._backend.trees import cast, in_float64, is_traced, readable
 from cemjax.model.architecture import Architecture
 from cemjax.model.components import Components, Part
 from cemjax.model.experts import CovarianceKind, Experts, TailKind
@@ -109,7 +109,7 @@ class Labelled:
         read = partial(read_rows_of, width=self.n_inputs, flat=self.flat.x)
         columns = read_inputs("x", x, self.schema, read)
         require_names("x", columns.names, self.names.x)
-        if not stays_on_device(columns.values):
+        if not is_traced(columns.values):
             require_encoded(columns._replace(names=input_names(self)), self.columns.indicators)
         return columns.values
 

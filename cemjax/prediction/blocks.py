@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cemjax._backend import hardware
 from cemjax._backend.linalg import diagonal, invert_lower, matmul, triangularize
 from cemjax._backend.trees import readable
 from cemjax.model.model import Predictor
@@ -16,6 +17,8 @@ from cemjax.model.noise import LOG_SQRT_2PI, Observed, gaussian
 from cemjax.model.support import Link
 from cemjax.model.whitening import Scaling
 from cemjax.prediction.frame import Frame
+
+T = TypeVar("T")
 
 
 class Outputs(NamedTuple):
@@ -30,6 +33,14 @@ def transform(matrices: Array, vectors: Array) -> Array:
     if len(vectors) == 1:
         return matrices[..., 0].T[..., None] * vectors
     return matmul(matrices, vectors.swapaxes(0, 1)).swapaxes(0, 1)
+
+
+def each_component(function: Callable[[Any], T], values: Any) -> T:
+    """`lax.map`, for work that holds M values for each of M components. An accelerator does it all
+    at once, and its blocks are shorter to make room.
+    """
+    is_at_once = hardware.current().is_accelerator
+    return jax.vmap(function)(values) if is_at_once else lax.map(function, values)
 
 
 def normalize(logits: Array) -> tuple[Array, Array]:

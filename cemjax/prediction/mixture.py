@@ -12,10 +12,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from cemjax._backend import xp
 from cemjax._backend.keys import read_key
 from cemjax._backend.linalg import gram
+from cemjax._backend.placement import placed, send_home, stays_on_device
 from cemjax._backend.programs import program
-from cemjax._backend.trees import is_traced, stays_on_device
+from cemjax._backend.trees import is_traced, readable
 from cemjax.data.queries import (
     Shape,
     centred,
@@ -40,6 +42,7 @@ from cemjax.tables.columns import find_columns
 from cemjax.tables.frames import Indexes
 
 
+@placed
 def predict(model: Predictor, x: Any) -> "Mixture":
     """p(y | x) for each row of `x`. Nothing is computed until the result is queried.
 
@@ -57,7 +60,7 @@ def predict(model: Predictor, x: Any) -> "Mixture":
     """
     rows = read_x(model, x)
     outputs = Outputs(tuple(range(len(model.whitening.y.scale))))
-    return Mixture(model, rows, (), outputs, model.flat.y, pair_rows("x", x, rows))
+    return Mixture(model, send_home(rows), (), outputs, model.flat.y, pair_rows("x", x, rows))
 
 
 def log_prob(model: Predictor, x: Any, y: Any) -> Array:
@@ -131,23 +134,27 @@ class Mixture:
         return names and tuple(names[i] for i in self._outputs.kept)
 
     @property
+    @placed
     def weights(self) -> Array:
         """(..., M) probabilities of the components."""
         return unscaling.unitless(self._evaluate(moments.weights))
 
     @property
+    @placed
     def means(self) -> Array:
         """(..., M, Dy) means of the components."""
         return unscaling.locations(self._per_output(self._evaluate(moments.means)), self._scaling)
 
     @property
+    @placed
     def covariances(self) -> Array:
         """(M, Dy, Dy) covariances of the components, which all rows share."""
         require_single(self._model)
         covariances: Any = _component_covariances(self._outputs, self._model)
-        covariances = covariances if stays_on_device(covariances) else np.asarray(covariances)
+        covariances = readable(covariances)
         return self._areas(covariances, self._scaling)
 
+    @placed
     def log_prob(self, y: Any) -> Array:
         """(...) log densities of (..., Dy) `y`, whose leading axes broadcast against the rows.
 
@@ -155,70 +162,86 @@ class Mixture:
         """
         low, high = self._read_y(y)
         log_p = self._evaluate(moments.log_prob, *self._observed(low, high))
-        may_be_beyond = stays_on_device(log_p) or np.isinf(log_p).any()
-        if self._link is not None and self._link.inferred and may_be_beyond:
+        is_inferred = self._link is not None and self._link.inferred
+        if is_inferred and (is_traced(log_p) or xp.isinf(log_p).any()):
             log_p = linked.with_leak(log_p, low, high, self._frame)
         return unscaling.unitless(log_p)
 
+    @placed
     def posterior(self, y: Any) -> Array:
         """(..., M) probabilities of the components once `y` is known."""
         return unscaling.unitless(
             self._evaluate(moments.posterior, *self._observed(*self._read_y(y)))
         )
 
+    @placed
     def mean(self) -> Array:
         """(..., Dy) conditional means."""
         return unscaling.locations(self._per_output(self._moment("mean")), self._outer_scaling)
 
+    @placed
     def covariance(self) -> Array:
         """(..., Dy, Dy) conditional covariances."""
         return self._areas(self._moment("covariance", self.n_outputs), self._outer_scaling)
 
+    @placed
     def std(self) -> Array:
         """(..., Dy) conditional standard deviations."""
         return self._lengths(self._moment("std"))
 
+    @placed
     def mode(self) -> Array:
         """(..., Dy) highest points: the best of the bound ascents from every component's mean.
 
         With more than 64 components, ascents start from each row's 16 tallest and 16 heaviest.
         A bound is the mode if its point mass is at least a half.
         """
-        return self._locations(self._evaluate(modes.mode, frame=self._frame, footprint=4))
+        return self._locations(
+            self._evaluate(modes.mode, frame=self._frame, footprint=4, pairs=True)
+        )
 
+    @placed
     def cdf(self, y: ArrayLike) -> Array:
         """(..., Dy) probabilities that each output is at most its entry of `y`."""
         return unscaling.unitless(self._per_output(self._evaluate(moments.cdf, self._at_most(y))))
 
+    @placed
     def log_cdf(self, y: ArrayLike) -> Array:
         """The log of `cdf`, accurate far into both tails."""
         return self._log_tail(y, 1.0)
 
+    @placed
     def log_sf(self, y: ArrayLike) -> Array:
         """(..., Dy) log probabilities that each output exceeds its entry of `y`."""
         return self._log_tail(y, -1.0)
 
+    @placed
     def crps(self, y: ArrayLike) -> Array:
         """(..., Dy) continuous ranked probability scores, in y's units. Lower is better.
 
         Exact for up to 640 components. Beyond that, or with a support, it needs quadrature.
         """
         values = centred(self._exact(y), self._outer_scaling.origin)
-        return self._lengths(self._evaluate(self._kernels.crps, values, frame=self._frame))
+        return self._lengths(
+            self._evaluate(self._kernels.crps, values, frame=self._frame, pairs=True)
+        )
 
+    @placed
     def quantile(self, q: ArrayLike) -> Array:
         """The quantiles of each output, of shape `q.shape + (..., Dy)`; at 0 and 1, its bounds."""
         levels = read_probabilities("q", q)
         side = 1 - 2 * (levels > 0.5).astype(levels.dtype)
         return self._locations(self._quantiles((1 - side) / 2 + side * levels, side))
 
+    @placed
     def interval(self, level: ArrayLike = 0.9) -> tuple[Array, Array]:
         """The central (low, high) of each output, each of shape `level.shape + (..., Dy)`."""
         tail = (1 - read_probabilities("level", level)) / 2
         side = np.reshape([1.0, -1.0], (2,) + (1,) * tail.ndim)
-        low, high = self._quantiles(tail[None], side)
-        return self._locations(low), self._locations(high)
+        ends = self._quantiles(tail[None], side)  # unpacking would fetch them, if they are split
+        return self._locations(ends[0]), self._locations(ends[1])
 
+    @placed
     def highest_density_region(self, level: ArrayLike = 0.9) -> tuple[Array, Array]:
         """The shortest set with probability `level`, for one output. At 0 it is empty.
 
@@ -235,10 +258,13 @@ class Mixture:
             )
         levels = self._in_front(read_probabilities("level", level))
         kernel = regions.highest_density_region
-        ends = self._evaluate(kernel, levels, frame=self._frame, footprint=regions.FOOTPRINT)
+        ends = self._evaluate(
+            kernel, levels, frame=self._frame, footprint=regions.FOOTPRINT, pairs=True
+        )
         low, high = (unscaling.seen(ends[..., end, :], self._scaling, self._link) for end in (0, 1))
         return low, high
 
+    @placed
     def sample(self, key: Array | int, shape: int | Sequence[int] = ()) -> Array:
         """Independent draws of shape `shape + (..., Dy)`.
 
@@ -248,7 +274,7 @@ class Mixture:
         if not all(isinstance(size, int) and size >= 0 for size in leading):
             raise ValueError(f"shape must hold non-negative integers; got {shape!r}.")
         words, draws = read_key(key), (*leading, *self.shape, 1)
-        arange = jnp.arange if stays_on_device(self, words) else np.arange
+        arange = jnp.arange if is_traced(self, words) or stays_on_device(self._x) else np.arange
         counter = arange(math.prod(draws), dtype=np.uint32).reshape(draws)
         return self._locations(self._evaluate(sampling.sample, counter, shared=(words,)))
 
@@ -261,6 +287,7 @@ class Mixture:
         selection = self._outputs._replace(kept=kept)
         return dataclasses.replace(self, _outputs=selection, _flat=self._flat or is_bare)
 
+    @placed
     def given(self, values: Mapping[Any, ArrayLike]) -> Self:
         """The mixture over the other outputs, once some are known.
 
@@ -282,7 +309,7 @@ class Mixture:
             indexes = pair_rows(name, value, column, mixture._indexes)
             link: Any = link_of(self._model, (i,))
             latent, observed = to_latent(column, None, link, scaling)
-            if observed and not stays_on_device(observed) and np.isinf(observed.log_jacobian).any():
+            if observed and not is_traced(observed) and xp.isinf(observed.log_jacobian).any():
                 raise ValueError(f"{name} must lie in {link.support}.")
             given = (*mixture._given, (latent, observed))
             mixture = dataclasses.replace(mixture, _given=given, _indexes=indexes)
@@ -300,10 +327,10 @@ class Mixture:
         *values: Any,
         shared: tuple = (),
         frame: Frame | None = None,
-        footprint: int = 1,
+        **sizes: Any,
     ) -> Any:
         require_single(self._model)
-        query = Query(kernel, self._outputs, footprint)
+        query = Query(kernel, self._outputs, **sizes)
         return evaluate(
             query, self._model, frame, QueryRows(self._inputs, self._given, values), shared
         )

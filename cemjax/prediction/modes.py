@@ -14,7 +14,7 @@ from cemjax._backend.linalg import (
     matvec,
     triangularize,
 )
-from cemjax.prediction.blocks import Block, normalize, transform
+from cemjax.prediction.blocks import Block, each_component, normalize, transform
 from cemjax.prediction.linked import for_peaks, grid_mode
 
 _MOST_STARTS = 64
@@ -56,13 +56,12 @@ def _highest(block: Block) -> Array:
         starts = jnp.take_along_axis(starts, chosen[None], 1)
         matters = jnp.take_along_axis(matters, chosen, 0)
 
-    def try_start(m: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        y = _ascend(fixed, basis, _inside(fixed, starts[:, m]), matters[m])
-        height = _log_density(fixed, y)
-        return jnp.where((height > best[1])[None], y, best[0]), jnp.fmax(height, best[1])
+    def from_start(start: tuple[Array, Array]) -> tuple[Array, Array]:
+        y = _ascend(fixed, basis, _inside(fixed, start[0]), start[1])
+        return y, jnp.fmax(_log_density(fixed, y), -jnp.inf)
 
-    nothing = fixed.means[:, 0], jnp.full_like(peaks[0], -jnp.inf)
-    y, height = lax.fori_loop(0, len(matters), try_start, nothing)
+    ends, heights = each_component(from_start, (starts.swapaxes(0, 1), matters))
+    y, height = jnp.take_along_axis(ends, heights.argmax(0)[None, None], 0)[0], heights.max(0)
 
     # At a maximum, the derivative of a Newton step is the derivative of the maximum.
     step, _ = _step(block, basis, y, exact=True)

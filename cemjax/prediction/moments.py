@@ -10,7 +10,7 @@ from jax.scipy.special import log_ndtr
 
 from cemjax._backend.linalg import gram, matmul
 from cemjax.model.noise import Observed
-from cemjax.prediction.blocks import Block, normal_pdf, normalize
+from cemjax.prediction.blocks import Block, each_component, normal_pdf, normalize
 
 _MOST_FOR_PAIRS = 640
 N_PANELS = 160
@@ -96,15 +96,13 @@ def _between_pairs(block: Block) -> Array:
     """E|Y - Y'|, exactly."""
     deviations = block.deviations
 
-    # One component at a time, because all pairs at once would need M^2 values for each row.
     @jax.checkpoint
-    def add_pairs(total: Array, m: Array) -> tuple[Array, None]:
-        gaps = block.means - block.means[:, m, None]
-        distance = mean_distance(gaps, jnp.hypot(deviations, deviations[:, m, None]))
-        return total + block.weights[m, None] * block.average(distance), None
+    def from_one(own: tuple[Array, Array]) -> Array:
+        gaps, spread = block.means - own[0][:, None], jnp.hypot(deviations, own[1][:, None])
+        return block.average(mean_distance(gaps, spread))
 
-    components = jnp.arange(len(block.root))
-    return lax.scan(add_pairs, jnp.zeros_like(block.means[:, 0]), components)[0]
+    each = each_component(from_one, (block.means.swapaxes(0, 1), deviations.swapaxes(0, 1)))
+    return block.average(each.swapaxes(0, 1))
 
 
 def _between_by_panels(block: Block) -> Array:

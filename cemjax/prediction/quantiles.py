@@ -24,7 +24,12 @@ def quantile(block: Block, tail: Array, side: Array) -> Array:
         # On the probit scale one Gaussian is a straight line, and the tails of a mixture nearly.
         z = (y[:, None] - block.means) * sharpness
         probit = ndtri(jnp.minimum(block.average(normal_cdf(z)), 1))
-        return probit - target, block.average(normal_pdf(z) * sharpness) / normal_pdf(probit)
+        densities = normal_pdf(z) * sharpness
+        density, fall = block.average(densities), block.average(densities * z * sharpness)
+        slope, value = density / normal_pdf(probit), probit - target
+        # Halley's correction for the bend, which saves a third of the steps.
+        bend = probit * slope - fall / density
+        return value, jnp.clip(slope - value * bend / 2, slope / 2, 8 * slope)
 
     # The root lies among the components' own quantiles, and within Cantelli's bounds, which are
     # not widened by components of negligible weight.
@@ -33,5 +38,5 @@ def quantile(block: Block, tail: Array, side: Array) -> Array:
     odds = jnp.sqrt(tail / (1 - tail))
     high = jnp.minimum(own.max(1), mean + 1.01 * std * odds)
     low = jnp.maximum(own.min(1), mean - 1.01 * std / odds)
-    root = find_root(excess, low, high, mean + std * target, deviations.min(1))
+    root = find_root(excess, low, high, mean + std * target, 4 * deviations.min(1))
     return side * jnp.where(is_end, -jnp.inf, root)

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from cemjax.model.noise import log_normal
 from cemjax.model.whitening import reach_of
-from cemjax.prediction.blocks import Block, normal_cdf, normalize
+from cemjax.prediction.blocks import Block, each_component, normal_cdf, normalize
 from cemjax.prediction.frame import Frame
 from cemjax.prediction.linked import for_peaks, grid_region
 from cemjax.prediction.moments import panel_edges
@@ -156,8 +156,7 @@ def _knots(block: Block) -> Array:
 def _profile(density: _Density, groups: Array, level: Array) -> _Profile:
     shape = (len(groups) * groups.shape[1], groups.shape[-1])
     knots = jnp.sort(groups.reshape(shape), axis=0)
-    # A few knots at a time, because all at once would need M^2 values for each row.
-    heights, slopes = lax.map(lambda y: density.expand(y)[:2], knots.reshape(groups.shape))
+    heights, slopes = each_component(lambda y: density.expand(y)[:2], knots.reshape(groups.shape))
     heights, slopes = heights.reshape(shape), slopes.reshape(shape)
     # A peak stands a little above the knots beside it.
     matters = jnp.maximum(heights[:-1], heights[1:]) > _log_floor(density, knots, level) - 1

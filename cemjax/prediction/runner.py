@@ -11,14 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cemjax._backend import hardware
+from cemjax._backend import hardware, xp
+from cemjax._backend.placement import stays_on_device
 from cemjax._backend.programs import program
 from cemjax._backend.threads import in_parallel
-from cemjax._backend.trees import stays_on_device
+from cemjax._backend.trees import is_traced
 from cemjax.data.queries import Shape
-from cemjax.model.model import Predictor
+from cemjax.model.model import Model, Predictor
+from cemjax.model.padding import Padding
 from cemjax.prediction.blocks import Outputs, block_builder
 from cemjax.prediction.frame import Frame
+from cemjax.prediction.sharded import on_each_device
 
 
 class Query(NamedTuple):
@@ -29,15 +32,19 @@ class Query(NamedTuple):
         outputs: the outputs that the block is over.
         footprint: how many values the kernel holds for each component of a row, relative to the
             simple kernels.
+        pairs: whether it goes through `each_component`.
     """
 
     kernel: Callable[..., Array]
     outputs: Outputs
     footprint: int = 1
+    pairs: bool = False
 
     def block_rows(self, model: Predictor) -> int:
-        size = hardware.current().block_rows(model.floats_per_row)
-        return max(8, size >> (self.footprint.bit_length() - 1))
+        profile, footprint = hardware.current(), self.footprint
+        if self.pairs and profile.is_accelerator:
+            footprint *= model.architecture.n_gaussians
+        return max(8, profile.block_rows(model.floats_per_row) >> (footprint.bit_length() - 1))
 
     def bind(self, model: Predictor, frame: Frame | None, shared: Any) -> Callable[[Any], Array]:
         build = block_builder(model, self.outputs, frame)
@@ -82,11 +89,12 @@ def evaluate(
     """The kernel's answers, with the shape of the rows in front; NumPy if the host may see them."""
     # No kernel reads the link, whose bounds would force a compile for each table.
     model = dataclasses.replace(model, link=None)
-    profile, shape, size = hardware.current(), rows.shape, query.block_rows(model)
-    answer, n_rows = partial(_answer, query, model, frame, shared), math.prod(shape)
-    if stays_on_device(model, rows, shared):
-        blocks = jax.tree.map(lambda leaf: _device_blocks(leaf, shape, min(size, n_rows)), rows)
-        return _unblocked(answer(blocks), shape)
+    if is_traced(model, shared) or stays_on_device(rows):
+        return on_each_device(_on_device, query, (model, frame, shared), rows)
+
+    model, rows = _padded(model, rows)
+    profile, shape, n_rows = hardware.current(), rows.shape, math.prod(rows.shape)
+    answer, size = partial(_answer, query, model, frame, shared), query.block_rows(model)
 
     # Each thread takes an equal share, in buffers whose size seldom depends on the number of rows.
     size = min(size, hardware.bucket(n_rows))
@@ -103,6 +111,25 @@ def evaluate(
     # Inside a caller's trace a jitted call would be staged even though every argument is known.
     with jax.core.eval_context():
         return _unblocked(np.concatenate(in_parallel(call, range(0, max(n_rows, 1), share))), shape)
+
+
+def _padded(model: Any, rows: QueryRows) -> tuple[Any, QueryRows]:
+    """With as many inputs as other small queries have."""
+    if not isinstance(model, Model):
+        return model, rows
+    padding = Padding.of(model.architecture, math.prod(rows.shape), components=False)
+    if padding.padded == padding.own:
+        return model, rows
+    x = xp.pad(np.asarray(rows.x), (0, padding.padded.n_inputs - model.n_inputs))
+    return padding.widen(model), rows._replace(x=x)
+
+
+def _on_device(query: Query | _Trend, known: Any, rows: QueryRows) -> Array:
+    (model, frame, shared), n_rows = known, math.prod(rows.shape)
+    most = n_rows if is_traced(model, rows) else hardware.bucket(n_rows)
+    size = min(query.block_rows(model), most)
+    blocks = jax.tree.map(lambda leaf: _device_blocks(leaf, rows.shape, size), rows)
+    return _unblocked(_answer(query, model, frame, shared, blocks), rows.shape)
 
 
 @program(maps=200, n_static=1)
@@ -149,7 +176,8 @@ def _host_blocks(leaf: Any, shape: Shape, span: range, capacity: int, size: int)
     else:  # Broadcasting row numbers, not rows, keeps a large grid from ever being written out.
         numbers = np.broadcast_to(np.arange(columns.shape[1]).reshape(leaf.shape[:-1]), shape)
         columns = columns.take(numbers.flat[span.start : span.stop], axis=1)
-    blocks = np.zeros((capacity, len(columns), size), columns.dtype)
+    blocks = np.empty((capacity, len(columns), size), columns.dtype)  # later ones are skipped
+    blocks[max(len(span) - 1, 0) // size] = 0
     for block, start in zip(blocks, range(0, len(span), size)):
         block[:, : len(span) - start] = columns[:, start : start + size]
     return blocks

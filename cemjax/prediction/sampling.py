@@ -27,10 +27,6 @@ def sample(block: Block, numbers: Array, key: Key) -> Array:
 
 def _choose(weights: Array, uniform: Array) -> Array:
     """The last component with any weight whose share of [0, 1) begins at or before `uniform`."""
-
-    def visit(m: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        begin, chosen = state
-        return begin + weights[m], jnp.where((begin <= uniform) & (weights[m] > 0), m, chosen)
-
-    start = jnp.zeros_like(uniform), jnp.zeros_like(uniform, int)
-    return lax.fori_loop(0, len(weights), visit, start)[1]
+    begins = jnp.cumsum(weights, 0) - weights
+    numbers = jnp.arange(len(weights))[:, None]
+    return jnp.where((begins <= uniform[None]) & (weights > 0), numbers, 0).max(0)

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from cemjax._backend import xp
+from cemjax._backend.placement import put
+from cemjax._backend.trees import cast, is_traced
 from cemjax.model.support import Link
 from cemjax.model.whitening import Scaling
 
@@ -21,7 +23,7 @@ _LARGEST_UNIT = 1e28
 
 
 def unitless(values: Any) -> Any:
-    return jax.device_put(values) if isinstance(values, np.ndarray) else values
+    return values if isinstance(values, jax.Array) else put(values)
 
 
 def locations(values: Any, scaling: Scaling) -> Any:
@@ -36,14 +38,17 @@ def seen(values: Any, scaling: Scaling, link: Link | None) -> Any:
     if link is None:
         return locations(values, scaling)
     origin, offset, scale = _beside(values, scaling)
+    dtype, fits = values.dtype, True
+    if _can_fetch(values):
+        at = link.beside(centre := origin + offset)
+        fits = _fits(at.smooth(centre), scale * np.exp(at.log_stretch(centre)))
+        values = values if fits else np.asarray(values)
+    if xp.on_device(values):
+        origin, offset, scale = cast((origin, offset, scale), dtype)
     is_finite = xp.isfinite(values)
     latent = xp.where(is_finite, values, 0) * scale + offset + origin
     at = link.beside(latent)
-    y = at.seen(latent)
-    if isinstance(values, np.ndarray):
-        centre = origin + offset
-        fits = _fits(at.smooth(centre), scale * np.exp(at.log_stretch(centre)))
-        y = y.astype(values.dtype) if fits else y
+    y = at.seen(latent).astype(dtype if fits else np.float64)
     # Rounding must not put a value on a bound that has no mass.
     bounds = link.support.arrays(len(scaling.scale))[:2]
     low, high = (np.asarray(bound, y.dtype).reshape(at.step.shape) for bound in bounds)
@@ -67,25 +72,29 @@ def areas(values: Any, scaling: Scaling) -> Any:
 
 
 def _beside(values: Any, scaling: Scaling) -> Scaling:
-    """`scaling` in the rank of `values`, and in float64 if they are on the host."""
+    """`scaling` in the rank of `values`, and in float64 unless something is traced."""
     shape = (1,) * (values.ndim - 1) + (-1,) * (values.ndim > 0)
-    if isinstance(values, np.ndarray):
-        return Scaling(*(np.asarray(field, np.float64).reshape(shape) for field in scaling))  # type: ignore[arg-type]
-    return Scaling(*(jnp.reshape(field, shape) for field in scaling))
+    if is_traced(values, scaling):
+        return Scaling(*(jnp.reshape(field, shape) for field in scaling))
+    return Scaling(*(np.asarray(field, np.float64).reshape(shape) for field in scaling))  # type: ignore[arg-type]
 
 
+@np.errstate(over="ignore")
 def _rescale(values: Any, unit: Any, offset: Any = 0.0, origin: Any = 0.0) -> Any:
     """`values * unit + offset + origin`: a JAX array, or NumPy float64 where float32 cannot do."""
-    if not isinstance(values, np.ndarray):
+    if is_traced(values, unit):
         # Padding and infinite ends would otherwise turn the gradient of `unit` into NaN.
         is_finite = jnp.isfinite(values)
         rescaled = jnp.where(is_finite, values, 0) * unit + offset + origin
         return jnp.where(is_finite, rescaled, values)
     shift = origin + offset
-    if values.dtype == np.float32 and not _fits(shift, unit):
-        return values * unit + shift
-    with np.errstate(over="ignore"):
-        return jax.device_put(values * unit.astype(values.dtype) + np.asarray(shift, values.dtype))
+    if values.dtype == np.float32 and not _fits(shift, unit) and _can_fetch(values):
+        return np.asarray(values) * unit + shift
+    return unitless(values * unit.astype(values.dtype) + np.asarray(shift, values.dtype))
+
+
+def _can_fetch(values: Any) -> bool:
+    return not is_traced(values) and getattr(values, "is_fully_addressable", True)
 
 
 def _fits(shift: np.ndarray, unit: np.ndarray) -> bool:

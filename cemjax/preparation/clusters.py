@@ -32,7 +32,7 @@ class _Points(NamedTuple):
         return xp.maximum(lengths - 2 * matmul(centres.T, self.values), 0)
 
 
-def _seeds(uniforms: Array, sample: Rows, points: _Points) -> Array:
+def _seeds(uniforms: Array, sample: Rows, points: _Points, active: Array) -> Array:
     """Greedy k-means++: (C, M) centres. The first few do not depend on M."""
     n_components = len(uniforms)
 
@@ -46,7 +46,8 @@ def _seeds(uniforms: Array, sample: Rows, points: _Points) -> Array:
         return outcomes[best], xp.where(slot, candidates[:, best, None], centres)
 
     blank = np.zeros((len(points.values), n_components), sample.y.dtype)
-    return xp.iterate(n_components, add_seed, (xp.full_like(sample.counts, 1e6), blank))[1]
+    count = n_components if xp.on_device(active) else int(active.sum())
+    return xp.iterate(count, add_seed, (xp.full_like(sample.counts, 1e6), blank))[1]
 
 
 def from_clusters(
@@ -82,7 +83,7 @@ def from_clusters(
         members, counts, _ = assign(centres)
         return (sample.across(matmul(values, members.T)) + 1e-3 * centres) / counts[None]
 
-    centres = xp.iterate(N_LLOYD_STEPS, lloyd, _seeds(uniforms, sample, points))
+    centres = xp.iterate(N_LLOYD_STEPS, lloyd, _seeds(uniforms, sample, points, active))
     members, counts, closest = assign(centres)
     dimensions = shares.sum() / (xp.square(shares).sum() + 1e-30) + n_outputs
     variance = SOFTNESS * xp.maximum(sample.mean(closest), 0.02) / dimensions
@@ -103,6 +104,6 @@ def _moved(sample: Rows, line: LinearFit, members: Array, counts: Array) -> tupl
     share = (members > 0).astype(members.dtype)
     within = line.residuals - 0.9 * matmul(shifts.T, share)
     factor = residual_factor(sample, within) / SOFTNESS**0.5
-    moves = xp.pad(shifts[..., None], ((0, 0), (0, 0), (0, len(sample.x.experts))))
+    moves = xp.pad(shifts[..., None], (0, len(sample.x.experts)))
     factors = xp.broadcast_to(factor, (len(counts), *factor.shape))
     return line.coefficients[None] + moves, factors

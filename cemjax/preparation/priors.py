@@ -91,7 +91,7 @@ def resolve_prior(
     i, j = architecture.gate_terms
     in_group = np.arange(3)[:, None] == (np.sign(i) + np.sign(j))[None]
     of_inputs = relevance(line.shares.for_gates, variances.for_gates), variances.for_gates
-    with_one = (xp.pad(each, (1, 0), constant_values=1) for each in of_inputs)
+    with_one = (xp.pad(each, (1, 0), value=1) for each in of_inputs)
     term_relevance, term_variances = ((each[i] * each[j])[None] for each in with_one)
     count, information = evidence(term_relevance, xp.where(in_group, term_variances, 0))
     # A gate with as many terms as there are rows can learn them by heart, unseen by the evidence.

@@ -2,16 +2,19 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from cemjax._backend import xp
-from cemjax._backend.trees import add, concatenate
+from cemjax._backend.programs import program
+from cemjax._backend.trees import add, concatenate, is_traced, readable
 from cemjax._backend.xp import Array
 from cemjax.data.checks import Data
 from cemjax.data.rows import Rows
+
+T = TypeVar("T")
 
 SAMPLE_SIZE = 4096
 
@@ -43,7 +46,7 @@ class DataSummary(NamedTuple):
     is_whole: bool  # whether the sample is known to hold every training row
 
     def sum_over_rows(self, function: Callable[[Rows], Any]) -> Any:
-        return functools.reduce(add, self.map_chunks(function))
+        return functools.reduce(add, map(readable, self.map_chunks(function)))
 
 
 @functools.cache
@@ -66,12 +69,12 @@ def sample_ranks(n_rows: Any) -> Any:
 
 def summarize(map_chunks: MapChunks) -> DataSummary:
     """In two passes. On a mesh, each device keeps its own part of the sample."""
-    extent = functools.reduce(_combine, map_chunks(_extent_of))
+    extent = functools.reduce(_combine, map_chunks(functools.partial(_beside_rows, _extent_of)))
     if not xp.on_device(extent.n_rows) and extent.n_rows >= 2**31:
         raise ValueError(f"The data have {extent.n_rows} rows, over the limit of {2**31 - 1}.")
     parts, n_earlier = [], 0
     for chunk in map_chunks(lambda chunk: chunk):
-        parts.append(_sample_of(chunk, n_earlier, extent.n_rows))
+        parts.append(_beside_rows(_sample_of, chunk, n_earlier, extent.n_rows))
         n_earlier += (chunk.counts > 0).sum(dtype=np.int32)
     sample = parts[0] if len(parts) == 1 else concatenate(parts, -1)
     scale = xp.where(extent.weight > 0, extent.weight / sample.sum(), 0).astype(
@@ -87,13 +90,16 @@ def with_rare_rows(summary: DataSummary, is_rare: Callable[[Rows], Array]) -> Ro
     """The sample, with the rows that are rare sampled apart so that it cannot miss them."""
     if summary.is_whole:
         return summary.sample
-
-    def only(rows: Rows, kept: Array) -> Rows:
-        return rows.replace(weights=xp.where(kept[None], rows.weights, 0))
-
-    rare = summarize(lambda f: summary.map_chunks(lambda rows: f(only(rows, is_rare(rows))))).sample
-    common = only(summary.sample, ~is_rare(summary.sample))
+    rare = summarize(lambda f: summary.map_chunks(lambda rows: f(rows.only(is_rare(rows))))).sample
+    common = summary.sample.only(~is_rare(summary.sample))
     return jax.tree.map(lambda *leaves: xp.concatenate(leaves, -1), common, rare)
+
+
+def _beside_rows(function: Callable[..., T], chunk: Rows, *others: Any) -> T:
+    """`function`, run where `chunk` lies. Of rows on an accelerator, only its value is fetched."""
+    if is_traced(chunk) or not xp.on_device(chunk.weights):
+        return function(chunk, *others)
+    return readable(program(maps=100)(function)(chunk, *others))
 
 
 def _extent_of(chunk: Rows) -> Extent:

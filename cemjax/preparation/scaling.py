@@ -174,7 +174,7 @@ def _decorrelation(
     # A last column of zeros stands for each input that is not chosen.
     is_at = xp.append(chosen, -1)[None] == np.arange(len(sample.x))[:, None]
     place = (is_at | (np.arange(len(chosen) + 1)[None] == len(chosen))).argmax(-1)
-    decorrelation = xp.pad(restraint[:, None] * whiten, ((0, 0), (0, 1)))[:, place]
+    decorrelation = xp.pad(restraint[:, None] * whiten, (0, 1))[:, place]
     log_stretch = xp.log(xp.where(restraint > 0, restraint * stretch, 1)).sum()
     order = xp.lexsort((restraint == 0, is_last))
     is_kept = xp.pad(restraint, (0, 1))[place] > 0

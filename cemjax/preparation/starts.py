@@ -105,11 +105,7 @@ class Starter(NamedTuple):
     def of(cls, architecture: Architecture, sample: Rows, variances: Inputs, active: Array) -> Self:
         is_far = far_when_whitened(sample)
         is_far &= sample.sum(is_far) < sample.sum() / 2
-        bulk, far = (
-            sample.replace(weights=xp.where(kept[None], sample.weights, 0))
-            for kept in (~is_far, is_far)
-        )
-        bulk = bulk.masked()
+        bulk, far = sample.only(~is_far).masked(), sample.only(is_far)
         return cls(architecture, bulk, far, fit_line(bulk, variances), active)
 
     def clustered(self, key: Key, index: Array, emphasis: Array) -> Components:

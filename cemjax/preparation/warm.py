@@ -42,7 +42,7 @@ def from_model(
         inverse = matmul(new_map.T, invert_definite(add_diagonal(products, ridge)))
         guess = matmul(old_map * (new.x.scale / old.x.scale)[None], inverse)
         affine = regress(sample, new_x, old_x - matmul(guess, new_x))
-        affine += xp.pad(guess, ((0, 0), (1, 0)))
+        affine += xp.pad(guess, (1, 0))
         return xp.concatenate([np.eye(1, 1 + len(new_x), dtype=new_x.dtype), affine])[None]
 
     for_experts = lift(old_x.experts, sample.x.experts, old.decorrelation, new.decorrelation)

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cemjax._backend.trees import is_traced, stays_on_device
+from cemjax._backend import xp
+from cemjax._backend.placement import is_opaque, stays_on_device
+from cemjax._backend.trees import is_traced
 from cemjax.tables.frames import NUMERIC, Table, as_names, as_table, index_of, times_error
 
 TABLES_TAKE_GAPS = " A model that is fitted to a table, such as a DataFrame, takes gaps."
@@ -20,6 +22,11 @@ def describe_entry(index: Sequence[int], names: Sequence[str] | None) -> str:
     if len(index) == 2:
         return f"row {index[0]}, column {names[index[1]] if names else int(index[1])!r}"
     return f"row {index[0]}" if len(index) == 1 else f"index {tuple(map(int, index))}"
+
+
+def first_true(mask: Any) -> list[int] | None:
+    """The index of the first true entry, if any. Only that leaves the device."""
+    return list(map(int, np.unravel_index(int(mask.argmax()), mask.shape))) if mask.any() else None
 
 
 def to_floats(name: str, value: Any) -> Any:
@@ -41,8 +48,10 @@ def _to_floats(name: str, value: Any, table: Table | None) -> Any:
         value = jnp.asarray(value)
     if table:
         array = table.to_numpy(name)
+    elif _can_stay(value):
+        array = value
     else:
-        array = value if stays_on_device(value) else _to_numpy(name, value)
+        array = _to_numpy(name, value)
     kind, size = array.dtype.kind, array.dtype.itemsize
     if kind == "O":
         return _from_objects(name, array, table.names if table else None)
@@ -58,6 +67,15 @@ def _to_floats(name: str, value: Any, table: Table | None) -> Any:
     if isinstance(array, np.ndarray):
         return np.ma.filled(array.astype(dtype, copy=False), np.nan)
     return array.astype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _can_stay(value: Any) -> bool:
+    """Integers that float32 would round must come to the host, which centres them first."""
+    if not isinstance(value, jax.Array) or not stays_on_device(value):
+        return False
+    if is_opaque(value) or value.dtype.kind not in "iu":
+        return True
+    return max(int(value.max()), -int(value.min())) < 2**24
 
 
 def has_mask(value: Any) -> bool:
@@ -122,10 +140,10 @@ class Columns(NamedTuple):
         self, first_row: int = 0, infinite_ok: bool = False, for_gaps: str = ""
     ) -> None:
         """Raise at the first entry that is not finite, with any advice `for_gaps`."""
-        shown = np.atleast_1d(self.values[..., 0] if self.flat else self.values)
-        if (wrong := np.isnan(shown) if infinite_ok else ~np.isfinite(shown)).any():
-            index = np.argwhere(wrong)[0]
-            cause = "NaN or missing" if np.isnan(shown[*index]) else "infinite"
+        shown = xp.atleast_1d(self.values[..., 0] if self.flat else self.values)
+        if index := first_true(xp.isnan(shown) if infinite_ok else ~xp.isfinite(shown)):
+            is_missing = first_true(xp.isnan(shown)) == index
+            cause = "NaN or missing" if is_missing else "infinite"
             advice = for_gaps * (cause != "infinite")
             index[0] += first_row
             raise ValueError(

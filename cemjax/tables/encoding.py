@@ -7,9 +7,11 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from cemjax._backend.trees import stays_on_device
+from cemjax._backend import xp
+from cemjax._backend.placement import is_opaque
 from cemjax._backend.warnings import UnseenValueWarning, warn
 from cemjax.tables.arrays import (
     TABLES_TAKE_GAPS,
@@ -264,19 +266,19 @@ def _read_array(
     is_numeric = all(isinstance(coding, Numbers) for coding in schema.codings)
     if not (schema.indicators and is_numeric and x.shape[len(rows) :] in ((), (width,))):
         return read(argument, x)
-    if stays_on_device(x):
+    if is_opaque(x):
         raise ValueError(
             f"{argument} is traced or sharded, so it must be model.encode({argument})."
         )
-    inputs = encode(argument, schema, x.reshape(-1, width), counted)
+    inputs = encode(argument, schema, np.reshape(jax.device_get(x), (-1, width)), counted)
     return Columns(argument, inputs.reshape(*rows, inputs.shape[-1]), False, None)
 
 
 def require_encoded(inputs: Columns, indicators: Sequence[int]) -> None:
     """Raise unless `inputs` are finite, with no raw codes in the place of `indicators`."""
-    if not np.isfinite(inputs.values).all():
+    if not xp.isfinite(inputs.values).all():
         inputs.require_finite(for_gaps=TABLES_TAKE_GAPS)
-    if indicators and (abs(inputs.values[..., indicators] - 0.5) > 0.5).any():
+    if indicators and (abs(inputs.values[..., np.array(indicators)] - 0.5) > 0.5).any():
         raise ValueError(
             f"{inputs.argument} must be a table, or what model.encode makes of one, where the "
             "indicators of levels and gaps lie in [0, 1]."

@@ -68,4 +68,7 @@ def distances(first: Array, second: Array) -> Array:
     lengths = [xp.square(each).sum(-2, keepdims=True) for each in (first, second)]
     left = xp.concatenate([first, lengths[0], xp.ones_like(lengths[0])], -2)
     right = xp.concatenate([-2 * second, xp.ones_like(lengths[1]), lengths[1]], -2)
-    return xp.sqrt(xp.maximum(matmul(left.mT, right), 1e-12))
+    squares = matmul(left.mT, right)
+    if xp.on_device(squares):
+        return jnp.sqrt(jnp.maximum(squares, 1e-12))
+    return np.sqrt(np.maximum(squares, 1e-12, out=squares), out=squares)

@@ -76,39 +76,79 @@ class Settings(NamedTuple):
         return 1 / sample.weights + (sizes.max() > 1) * np.exp(self.log_variances[4]) * sizes
 
 
-def loss(settings: Settings, blocks: Sample) -> tuple[float, Settings]:
-    """Minus the log marginal likelihood, with the best noise for each block; and its gradient."""
-    kernel, variances = settings.kernel, np.exp(settings.log_variances)
-    is_present = (blocks.weights > 0)[:, None]
-    sizes = is_present.sum(-1, keepdims=True)
-    inputs, y = (
-        is_present * (a - (is_present * a).sum(-1, keepdims=True) / sizes) for a in blocks[:2]
-    )
-    places = kernel.places(inputs)
-    r = distances(places, places)
-    covariance = kernel.matern(r, decay := decayed(r))
-    covariance += places.mT @ (kernel.line * places)
-    diagonal(covariance)[...] += 1 / np.maximum(blocks.weights, 1 / ABSENT)
-    same = _in_one_group(blocks)
-    covariance[same] += variances[4]
-    whitener = inverse_cholesky(covariance)
-    slope = np.matmul(whitener.mT, whitener, out=covariance)  # fresh memory costs more than a sum
-    pulls = y @ slope
-    squares = (y * pulls).sum(-1, keepdims=True) + 1e-8 * sizes
-    value = (sizes * np.log(squares)).mean(1).sum() / 2 - log_determinant(whitener).sum()
+class Evidence(NamedTuple):
+    """A kernel on K blocks of B rows, each centred and with its own best noise."""
 
-    # Twice the gradient in the covariance; and from it, in each pair's half squared distance.
-    slope -= np.einsum("kya,kyb->kab", pulls, pulls * sizes / y.shape[1] / squares, out=whitener)
-    along, of_groups = places @ slope, slope[same].sum()
-    slope *= decay
-    first, lifted = np.multiply(slope, r, out=decay), np.concatenate([is_present, places], 1)
-    moments = slope.sum(), first.sum(), np.vdot(first, r)
-    constant, linear, square = kernel.polynomial
-    sums = (constant - linear) * lifted @ np.divide(slope, r, out=r)
-    sums += (linear - 2 * square) * lifted @ slope + square * lifted @ first
-    of_places = sums[:, 1:] - places * sums[:, :1] + kernel.line * along
-    of_variances = variances * np.r_[MATERN @ moments, np.vdot(along, places), of_groups] / 2
-    return value, Settings(of_variances, *_pulled_back(settings, inputs, of_places))
+    settings: Settings
+    inputs: np.ndarray
+    is_present: np.ndarray  # (K, 1, B)
+    same_group: Any  # an index of pairs
+    places: np.ndarray
+    r: np.ndarray  # (K, B, B), as are the next three
+    decay: np.ndarray
+    spare: np.ndarray  # fresh memory costs more than a sum
+    whitener: np.ndarray
+    residuals: np.ndarray  # (K, Dy, B): y, whitened
+
+    @classmethod
+    def of(cls, settings: Settings, blocks: Sample) -> Self:
+        kernel, is_present = settings.kernel, (blocks.weights > 0)[:, None]
+        shares = (is_present / is_present.sum(-1, keepdims=True)).mT
+        inputs, y = (is_present * (each - each @ shares) for each in blocks[:2])
+        places = kernel.places(inputs)
+        r = distances(places, places)
+        covariance = kernel.matern(r, decay := decayed(r))
+        covariance += (spare := places.mT @ (kernel.line * places))
+        diagonal(covariance)[...] += 1 / np.maximum(blocks.weights, 1 / ABSENT)
+        same_group = _in_one_group(blocks)
+        covariance[same_group] += np.exp(settings.log_variances[4])
+        whitener = inverse_cholesky(covariance)
+        matrices = r, decay, spare, whitener
+        return cls(settings, inputs, is_present, same_group, places, *matrices, y @ whitener.mT)
+
+    @property
+    def noise(self) -> np.ndarray:
+        """(K, Dy, 1) variances."""
+        sizes = self.is_present.sum(-1, keepdims=True)
+        return np.square(self.residuals).sum(-1, keepdims=True) / sizes + 1e-8
+
+    @property
+    def loss(self) -> float:
+        """Minus the log marginal likelihood of an output, up to a constant."""
+        of_noise = (self.is_present * np.log(self.noise).mean(1, keepdims=True)).sum() / 2
+        return of_noise - log_determinant(self.whitener).sum()
+
+    def spend(self) -> Settings:
+        """The gradient of the `loss`, which is worked out in the memory of the matrices."""
+        settings, inputs, is_present, same_group, places, r, decay, slope, whitener, residuals = (
+            self
+        )
+        kernel, pulls = (
+            settings.kernel,
+            residuals @ whitener / np.sqrt(self.noise * len(residuals[0])),
+        )
+
+        # Twice the gradient in the covariance; and from it, in each pair's half squared distance.
+        np.matmul(whitener.mT, whitener, out=slope)
+        pulls = np.concatenate([pulls, np.zeros_like(pulls[:, :1])], 1)  # BLAS needs two
+        slope -= np.matmul(pulls.mT, pulls.copy(), out=whitener)
+        along, of_groups = places @ slope, slope[same_group].sum()
+        slope *= decay
+        first, lifted = np.multiply(slope, r, out=decay), np.concatenate([is_present, places], 1)
+        plain, weighted = lifted @ slope, lifted @ first
+        moments = plain[:, 0].sum(), weighted[:, 0].sum(), np.vdot(first, r)
+        constant, linear, square = kernel.polynomial
+        sums = (constant - linear) * lifted @ np.divide(slope, r, out=r)
+        sums += (linear - 2 * square) * plain + square * weighted
+        of_places = sums[:, 1:] - places * sums[:, :1] + kernel.line * along
+        of_variances = np.array([*MATERN @ moments, np.vdot(along, places), of_groups]) / 2
+        of_variances *= np.exp(settings.log_variances)
+        return Settings(of_variances, *_pulled_back(settings, inputs, of_places))
+
+
+def loss(settings: Settings, blocks: Sample) -> tuple[float, Settings]:
+    evidence = Evidence.of(settings, blocks)
+    return evidence.loss, evidence.spend()
 
 
 def _in_one_group(blocks: Sample) -> Any:
@@ -143,7 +183,7 @@ def learn(start: Settings, blocks: Sample, n_steps: int = N_STEPS) -> Settings:
     from scipy.optimize import Bounds, minimize  # spares other users its import time
 
     def flat(fields: Sequence[float | np.ndarray]) -> np.ndarray:
-        return np.concatenate([np.broadcast_to(a, b.shape).ravel() for a, b in zip(fields, start)])
+        return np.concatenate([np.full(b.shape, a) for a, b in zip(fields, start)], None)
 
     # In these units the loss curves about as much in each direction.
     units, cuts = flat([3, 1.5, 0.3]), np.cumsum([field.size for field in start[:2]])

@@ -11,7 +11,7 @@ from cemjax._backend.threads import in_parallel
 from cemjax._backend.trees import cast, stack
 from cemjax._backend.xp import Array
 from cemjax.data.folds import random_folds
-from cemjax.trend.learning import N_STEPS, Sample, Settings, learn, loss
+from cemjax.trend.learning import N_STEPS, Evidence, Sample, Settings, learn
 from cemjax.trend.neighbours import Neighbours
 from cemjax.trend.smooth import MOST_CENTRES, Smooth, fit_smooth
 from cemjax.trend.tree import grow
@@ -71,6 +71,8 @@ def fit_trend(sample: Sample, rng: np.random.Generator) -> tuple[Trend, np.ndarr
     Leaving a row out of a process does not undo its part in choosing the kernel. So each kernel is
     learnt without one fold, and speaks only for rows that did not shape it.
     """
+    # Until it has freed a block this large, glibc returns each matrix's pages to the system.
+    np.empty(30 << 20, np.uint8)
     folds, n_rows = _folds(sample, rng), len(sample.groups)
     candidates, losses = zip(*in_parallel(lambda fold: _candidates(sample, fold), folds))
     jobs = [(each[np.sum(losses, 0).argmin()], fold) for each, fold in zip(candidates, folds)]
@@ -110,7 +112,7 @@ def _candidates(sample: Sample, fold: _Fold) -> tuple[list[Settings], list[float
         return found, [0]
     found.append(learn(plain.with_turn(), _blocks(plain, sample, fold.seen, size)))
     both, alone = (sample.blocks(np.r_[fold.seen[:size], fold.held[:n]][None]) for n in (size, 0))
-    return found, [loss(each, both)[0] - loss(each, alone)[0] for each in found]
+    return found, [Evidence.of(each, both).loss - Evidence.of(each, alone).loss for each in found]
 
 
 def _refined(sample: Sample, settings: Settings, fold: _Fold) -> tuple[Settings, _Fold]:
