@@ -19,7 +19,8 @@ PACKAGES = ("cemjax", "jax", "jaxlib", "optax", "numpy", "scipy", "scikit-learn"
 
 def describe() -> dict[str, Any]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    hardware = f"{_field('cpuinfo', 'model name') or platform.machine()}, {cores} cores"
+    hardware = f"{_field('cpuinfo', 'model name') or platform.machine()}, {cores} core"
+    hardware += "s" * (cores != 1)
     if jax.default_backend() != "cpu":
         hardware += f", {jax.devices()[0].device_kind}"
     installed = {each.name: each.version for each in importlib.metadata.distributions()}

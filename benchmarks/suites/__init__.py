@@ -7,6 +7,7 @@ SUITES = (
     "cold",
     "queries",
     "batches",
+    "studies",
     "scaling",
     "interfaces",
     "derivatives",
@@ -22,4 +23,5 @@ SUITES = (
     "simulators",
     "abalone",
     "gpu",
+    "compiled",
 )

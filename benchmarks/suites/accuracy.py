@@ -1,11 +1,13 @@
-"""`fit_ensemble` on the standard splits, beside published figures."""
+"""`fit_ensemble` on the standard splits, beside published figures and a mixture density network."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
 import cemjax
 from benchmarks import datasets
+from benchmarks.network import fit_network
 from benchmarks.records import Row, judged
 from benchmarks.settings import Settings
 
@@ -20,6 +22,10 @@ NLL = {  # the target, the best published figure, and whose that is
 }
 
 
+ROWS_FOR_NETWORK, SPLITS_FOR_NETWORK = 400, 5
+"""The network is slow, so it stops at so many test rows, or at so many splits."""
+
+
 def score(seed: int, split: datasets.Split, effort: float) -> dict[str, float]:
     model = cemjax.fit_ensemble(seed, split.x, split.y, effort=effort, progress=False).model
     p, y = cemjax.predict(model, split.x_test), split.y_test
@@ -30,6 +36,15 @@ def score(seed: int, split: datasets.Split, effort: float) -> dict[str, float]:
         "crps": np.asarray(p.crps(y), float).mean(),
         "coverage": 100 * np.mean((low <= y) & (y <= high)),
     }
+
+
+def against_network(data: datasets.Dataset, ours: np.ndarray, settings: Settings) -> Row:
+    """`ours` is the ensemble's NLL on each split."""
+    count = min(SPLITS_FOR_NETWORK, 1 + ROWS_FOR_NETWORK // len(data.tests[0]))
+    splits = itertools.islice(data.splits(settings), count)
+    theirs = [-fit_network(x, y).log_prob(*test).mean(dtype=float) for x, y, *test in splits]
+    cells = {"Splits": len(theirs), "cemjax": ours[:count].mean(), "Network": np.mean(theirs)}
+    return Row("NLL on the first splits", data.name, cells, {"network": theirs})
 
 
 def run(settings: Settings) -> Iterator[Row]:
@@ -47,3 +62,5 @@ def run(settings: Settings) -> Iterator[Row]:
             "90% coverage": judged(raw["coverage"].mean(), 87, 93),
         }
         yield Row("Test rows", data.name, cells, raw)
+        if not settings.quick:
+            yield against_network(data, raw["nll"], settings)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import cemjax
 from benchmarks import peers
@@ -11,35 +12,41 @@ from benchmarks.records import Row, judged, ratio
 from benchmarks.settings import Settings
 from benchmarks.synthetic import SMALL, SMALL_ITERATIONS
 from benchmarks.timing import Run, interleave, raw
+from cemjax._backend import hardware
 
 QUICK_SETS = 8
 
 
 def fit_many(xs: np.ndarray, ys: np.ndarray) -> Run:
     size, max_iter = SMALL.n_components, SMALL_ITERATIONS
-    return lambda: cemjax.fit_many(0, xs, ys, size, max_iter=max_iter, tol=0, progress=False)
+    return lambda: cemjax.fit_many(
+        0, xs, ys, size, n_init=1, max_iter=max_iter, tol=0, progress=False
+    )
 
 
-def sklearn_loop(xs: np.ndarray, ys: np.ndarray) -> Run | None:
+def _fit_each(sets: np.ndarray) -> None:
+    mixture = peers.gaussian_mixture(SMALL.n_components, max_iter=SMALL_ITERATIONS, tol=0)
+    with threadpool_limits(1):  # threads only slow fits this small
+        for rows in sets:
+            mixture.fit(rows)
+
+
+def sklearn_loop(xs: np.ndarray, ys: np.ndarray, n_jobs: int) -> Run | None:
+    """A process for each core, with an equal share of the sets. They outlive the first call."""
     if not peers.installed("sklearn"):
         return None
-    from threadpoolctl import threadpool_limits
+    from sklearn.utils.parallel import Parallel, delayed
 
-    mixture = peers.gaussian_mixture(SMALL.n_components, max_iter=SMALL_ITERATIONS, tol=0)
     sets = np.concatenate([xs, ys], -1).astype(float)  # at this size, as fast as float32 and safer
-
-    def loop() -> None:
-        with threadpool_limits(1):  # threads only slow fits this small
-            for rows in sets:
-                mixture.fit(rows)
-
-    return loop
+    shares = np.array_split(sets, n_jobs)
+    return lambda: Parallel(n_jobs, max_nbytes=None)(delayed(_fit_each)(each) for each in shares)
 
 
 def run(settings: Settings) -> Iterator[Row]:
     n_sets = settings.choose(300, QUICK_SETS)
     xs, ys = SMALL.draw_many(n_sets)
-    timings = interleave({"ours": fit_many(xs, ys), "loop": sklearn_loop(xs, ys)}, settings.repeats)
+    theirs = sklearn_loop(xs, ys, settings.choose(hardware.CPU.n_threads, 1))
+    timings = interleave({"ours": fit_many(xs, ys), "loop": theirs}, settings.repeats)
     cold, warm, loop = timings["ours"].first, timings["ours"].median(), timings["loop"].median()
     break_even = None
     if cold and warm and loop:
@@ -47,7 +54,7 @@ def run(settings: Settings) -> Iterator[Row]:
     cells = {
         "Loop (s)": loop,
         "Warm (s)": warm,
-        "Speed-up": judged(ratio(loop, warm), 50),
+        "Speed-up": judged(ratio(loop, warm), 40),
         "Cold (s)": cold,
         "Sets to break even, cold": break_even,
     }

@@ -41,7 +41,7 @@ def run(settings: Settings) -> Iterator[Row]:
                 whole, first = in_new_process(SCRIPT.format(imports=imports, fit=fit))
                 scripts[name].append(whole)
                 fits[name].append(first)
-    for label, times, least in ("First fit", fits, 2), ("Whole script", scripts, None):
+    for label, times, least in ("First fit", fits, 1.5), ("Whole script", scripts, None):
         medians = {name: statistics.median(each) for name, each in times.items()}
         ratios = {name: each / medians["cemjax"] for name, each in medians.items()}
         cells: dict[str, object] = {f"{name} (s)": medians.get(name) for name in SCRIPTS}

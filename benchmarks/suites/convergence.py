@@ -84,7 +84,14 @@ def against_autodiff(label: str, x: Any, y: Any, size: int, settings: Settings) 
     middle = np.argsort([reaching(*each)[1] for each in zip(scouts, goals)])[len(goals) // 2]
     start, rest = starts[middle], (fits[middle], scouts[middle])
     lbfgs = partial(autodiff.lbfgs, start, *placed, 100, 0)
-    yield race(f"L-BFGS, {label}", lbfgs, goals[middle], *rest, 30, settings)
+    yield race(
+        f"L-BFGS, {label}",
+        lbfgs,
+        goals[middle],
+        *rest,
+        10 if label.split()[0] in REAL else 30,
+        settings,
+    )
     adam = partial(autodiff.adam, start, *placed, rate)
     yield race(f"Adam, {label}", adam, traces["Adam"][middle].best(), *rest, None, settings)
 

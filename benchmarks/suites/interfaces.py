@@ -18,13 +18,23 @@ from benchmarks.synthetic import SMALL, SMALL_ITERATIONS, Shape
 from benchmarks.timing import Run, interleave, raw
 
 SHAPES = {"Small": SMALL, "Large": Shape(50_000, 8, 1, 8)}
+ROWS_FOR_ENSEMBLE = 2000
 OPTIONS: dict[str, Any] = {"max_iter": SMALL_ITERATIONS, "tol": 0}
 
 
-def fits(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, Run | None]:
+def fits(x: np.ndarray, y: np.ndarray, size: int, quick: bool) -> dict[str, Run | None]:
     fit: Any = partial(cemjax.fit, 0, n_components=size, progress=False, **OPTIONS)
     wide, fewer = (x.astype(float), y.astype(float)), len(x) * 97 // 100
     weights = np.random.default_rng(0).integers(1, 4, len(x))
+
+    kinds: dict[str, Any] = {
+        "diagonal gates": (y, {"gate": "diagonal"}),
+        "tied covariance": (y, {"covariance": "tied"}),
+        "gate_inputs": (y, {"gate_inputs": [0]}),
+        "heavy tails": (y, {"tails": "heavy"}),
+        "positive y": (np.exp(y), {"support": cemjax.Support(0)}),
+        "censored y": (cemjax.Interval(np.minimum(y, 1), np.where(y < 1, y, np.inf)), {}),
+    }
 
     def in_float64() -> Any:
         with jax.enable_x64():
@@ -44,6 +54,11 @@ def fits(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, Run | None]:
         "fit, optax.adam": partial(fit, x, y, method=optax.adam(0.03)),
         "fit, linear gates": partial(fit, x, y, gate="linear"),
         "fit, constant gates": partial(fit, x, y, gate="constant"),
+        **{
+            f"fit, {label}": partial(fit, x, target, **own)
+            for label, (target, own) in kinds.items()
+            if not quick
+        },
         "fit_stream": partial(cemjax.fit_stream, 0, batches, size, progress=False, **OPTIONS),
         "cross_validate, 5 folds": partial(
             cemjax.cross_validate, 0, x, y, size, progress=False, **OPTIONS
@@ -61,7 +76,7 @@ def fits(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, Run | None]:
     return runs
 
 
-def uses(model: cemjax.Model, x: np.ndarray, y: np.ndarray, path: Path) -> dict[str, Run]:
+def uses(model: Any, x: np.ndarray, y: np.ndarray, path: Path) -> dict[str, Run]:
     def query(name: str, *arguments: Any) -> Run:
         return lambda: getattr(cemjax.predict(model, x), name)(*arguments)
 
@@ -70,9 +85,6 @@ def uses(model: cemjax.Model, x: np.ndarray, y: np.ndarray, path: Path) -> dict[
         "crps": [y], "quantile": [0.9], "interval": [], "highest_density_region": [], "sample": [0],
     }  # fmt: skip
     return {
-        "bootstrap, 10 resamples": partial(
-            cemjax.bootstrap, 0, model, x, y, 10, progress=False, **OPTIONS
-        ),
         **{name: query(name, *given) for name, given in arguments.items()},
         "save": lambda: cemjax.save(path, model),
         "load": lambda: cemjax.load(path),
@@ -83,10 +95,18 @@ def run(settings: Settings) -> Iterator[Row]:
     rows: dict[str, Row] = {}
     for name, shape in settings.choose(SHAPES, {"Small": SMALL}).items():
         x, y = shape.draw()
-        timings = interleave(fits(x, y, shape.n_components), settings.repeats)
+        timings = interleave(fits(x, y, shape.n_components, settings.quick), settings.repeats)
+        model, some = timings["fit"].output.model, np.s_[:ROWS_FOR_ENSEMBLE]
+        resample = partial(cemjax.bootstrap, 0, model, x, y, 10, progress=False, **OPTIONS)
+        timings |= interleave({"bootstrap, 10 resamples": resample}, settings.repeats)
         with tempfile.TemporaryDirectory() as folder:
-            runs = uses(timings["fit"].output.model, x, y, Path(folder, "model.npz"))
-            timings |= interleave(runs, settings.repeats)
+            path = Path(folder, "model.npz")
+            timings |= interleave(uses(model, x, y, path), settings.repeats)
+            if not settings.quick:
+                ensemble = partial(cemjax.fit_ensemble, 0, x, y, progress=False)
+                timings |= interleave({"fit_ensemble": ensemble}, 1)
+                runs = uses(timings["fit_ensemble"].output.model, x[some], y[some], path)
+                timings |= interleave({f"{k}, ensemble": v for k, v in runs.items()}, 1)
         for label, timing in timings.items():
             row = rows.setdefault(label, Row("Call", label, {}))
             row.cells[f"{name}, first (s)"] = timing.first

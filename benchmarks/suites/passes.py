@@ -60,5 +60,5 @@ def run(settings: Settings) -> Iterator[Row]:
         yield rows[-1]
     ratios = [row.cells[SPEED_UP]["value"] for row in rows if row.cells[SPEED_UP]]
     mean = statistics.geometric_mean(ratios) if ratios else None
-    yield Row("One pass", "Geometric mean", {SPEED_UP: judged(mean, 12)})
+    yield Row("One pass", "Geometric mean", {SPEED_UP: judged(mean, 15)})
     yield Row("Machine", "Float32 matmul", {"GFLOP/s": rate / 1e9})

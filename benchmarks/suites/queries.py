@@ -83,7 +83,7 @@ def run(settings: Settings) -> Iterator[Row]:
         "Quantiles, SciPy's find_root",
         lambda: cemjax.predict(model, x).quantile(LEVEL),
         root_search(cemjax.predict(model, x)),
-        least=20,
+        least=25,
     )
     mean, some = jax.jit(lambda row: cemjax.predict(model, row).mean()), x[:100]
     yield compare(

@@ -107,7 +107,7 @@ def compare(name: str, size: int, label: str, fit: Any, settings: Settings) -> R
         "C2ST": judged(np.mean(scores), most=task.targets[index] if fit is ensemble else None),
         "Published": task.published[index],
         "Outside the prior (%)": 100 * (abs(np.concatenate(draws)) > task.reach).any(1).mean(),
-        "Fit, cold (s)": seconds,
+        "Fit (s)": seconds,
     }
     return Row(f"{name}, {size:,} simulations", label, cells, {"c2st": scores})
 
