@@ -107,11 +107,11 @@ def _committed_to(arrays: Iterable[Any]) -> Any:
     return None
 
 
-def put(tree: T) -> T:
+def put_home(tree: T) -> T:
     """On the device that `placed` chose."""
     return jax.device_put(tree, _home.get())
 
 
-def send_home(tree: T) -> T:
-    """`put`, if that is not the default device."""
-    return tree if _home.get() is None else put(tree)
+def move_home(tree: T) -> T:
+    """`put_home`, if that is not the default device."""
+    return tree if _home.get() is None else put_home(tree)

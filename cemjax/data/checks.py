@@ -16,6 +16,7 @@ from cemjax.model.support import Link
 from cemjax.tables.arrays import (
     TABLES_TAKE_GAPS,
     Columns,
+    first_true,
     read_columns,
     require_names,
     to_floats,
@@ -172,9 +173,9 @@ def require_valid(data: Data) -> None:
     """Raise at the first bad weight, or the first value that counts and is not finite."""
     if data.weights is not None:
         Columns("weights", data.weights[:, None], True, None).require_finite(data.first_row)
-        if (least := data.weights.min(initial=0)) < 0:
-            row = data.first_row + int(data.weights.argmin())
-            raise ValueError(f"weights must not be negative, but row {row} is {least}.")
+        if index := first_true(data.weights < 0):
+            row, value = data.first_row + index[0], np.asarray(data.weights)[*index]
+            raise ValueError(f"weights must not be negative, but row {row} is {value}.")
     x, y = data.sides
     for side in (x, y) if data.y_high is None else (x, y, y._replace(values=data.y_high)):
         if not xp.isfinite(side.values).all():

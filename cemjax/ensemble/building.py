@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cemjax._backend.keys import Key, read_key
-from cemjax._backend.placement import placed, put
+from cemjax._backend.placement import placed, put_home
 from cemjax._backend.progress import Tick, progress_bar
 from cemjax._backend.threads import one_blas_thread
 from cemjax._backend.trees import cast, is_traced, take
@@ -38,6 +38,9 @@ N_MEMBERS, MANY_ROWS = 16, 20_000
 
 LEAST_GUIDED = 0.1
 """A trend whose members get less weight is dropped, which leaves room for larger members."""
+
+MOST_CRAMPED = 0.3
+"""If more weight goes to the largest members that do not read the trend, larger ones are tried."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +139,7 @@ def fit_ensemble(
         _carrying_weight(fits.counts),
         guide and guide.no_noisier_than(corrections.errors),
     )
-    model = Ensemble(*put(cast(leaves, data.dtype)))
+    model = Ensemble(*put_home(cast(leaves, data.dtype)))
     columns = InputColumns(indicators=data.schema.indicators if data.schema else ())
     model = dataclasses.replace(model, columns=columns).labelled(data)
     held_out = float(corrections.log_likelihood + setup.log_jacobian)
@@ -152,11 +155,18 @@ def _search(
         return prepare(rows, group_of, trend, key.generator(), tick)
 
     found = choose_latent(data, support, set_up).with_all_recipes()
-    shares = found.trials.shares(data.n_inputs)
-    is_guided = [recipe.reads >= Reads.TREND for recipe in found.trials.recipes]
-    if found.setup.guide is None or shares @ is_guided > LEAST_GUIDED:
+    if found.setup.guide is None:
         return found
-    return Contender.of(found.data, set_up(found.data, trend=False)).with_all_recipes()
+    shares, fitter = found.trials.shares(data.n_inputs), found.setup.fitter
+    sizes, reads, _ = zip(*found.trials.recipes)
+    is_guided = np.array(reads) >= Reads.TREND
+    is_useful = shares @ is_guided > LEAST_GUIDED
+    has_room = recipes.largest_size(fitter.n_rows, data.n_inputs) > fitter.largest
+    is_cramped = has_room and shares @ (~is_guided & np.equal(sizes, fitter.largest)) > MOST_CRAMPED
+    if is_useful and not is_cramped:
+        return found
+    plain = Contender.of(found.data, set_up(found.data, trend=False)).with_all_recipes()
+    return found if is_useful and found.score > plain.score else plain
 
 
 def _carrying_weight(counts: np.ndarray) -> np.ndarray:

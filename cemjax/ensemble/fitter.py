@@ -21,11 +21,12 @@ from cemjax.fitting.options import StaticOptions
 from cemjax.methods.accelerated import Accelerated
 from cemjax.model.architecture import Architecture
 from cemjax.model.components import ResolvedPrior
-from cemjax.model.gates import ABSENT
 from cemjax.preparation.starts import Starter
 
 N_FOLDS = 5
-N_PASSES = 80
+
+N_PASSES, N_PASSES_ALONE = 80, 200
+"""Members that must follow the mean themselves, with no trend, go on gaining for longer."""
 
 ROWS_PER_COMPONENT = 1024
 """More rows than this for each component would not change which recipes are best."""
@@ -47,6 +48,7 @@ class MemberFitter:
     architecture: Architecture
     n_rows: int
     n_scored: int
+    n_passes: int
     rng: np.random.Generator
     tick: Tick
 
@@ -92,7 +94,7 @@ class MemberFitter:
             if not profile.is_accelerator:  # a few blocks at least, so that padding can be skipped
                 quarter = capacity // 4 * architecture.floats_per_row
                 profile = profile._replace(block_floats=min(profile.block_floats, quarter))
-            static = StaticOptions(architecture, Accelerated(), N_PASSES, profile)
+            static = StaticOptions(architecture, Accelerated(), self.n_passes, profile)
             width = min(16, choose_width(static, 16, capacity)) if profile.is_accelerator else 1
 
             @np.errstate(all="ignore")
@@ -129,9 +131,7 @@ class MemberFitter:
 def resized(fits: MemberFit, size: int) -> MemberFit:
     """Stacked fits with their components cut, or padded with absent ones, to `size`."""
     held, member = fits.counts.shape[1], fits.member
-    kept = np.s_[:, np.minimum(np.arange(size), held - 1)]
-    components, closed, counts = take((member.components, member.closed, fits.counts), kept)
-    components.gates.coefficients[:, held:, 0], counts[:, held:] = ABSENT, 0
-    return fits._replace(
-        member=member._replace(components=components, closed=closed), counts=counts
-    )
+    closed, counts = take((member.closed, fits.counts), np.s_[:, np.minimum(range(size), held - 1)])
+    counts[:, held:] = 0
+    member = member._replace(components=member.components.resized(size), closed=closed)
+    return fits._replace(member=member, counts=counts)

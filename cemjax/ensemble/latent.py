@@ -1,6 +1,5 @@
 """Choosing the latent y that an ensemble describes, and fitting the trend in it."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -29,7 +28,11 @@ class Contender(NamedTuple):
 
     @classmethod
     def of(cls, data: Data, setup: Setup) -> Self:
-        return cls(data, setup, Trials.of(setup.fitter, recipes.pilots(setup.fitter.largest)))
+        return cls(
+            data,
+            setup,
+            Trials.of(setup.fitter, recipes.pilots(setup.fitter.largest, data.n_outputs)),
+        )
 
     @property
     def score(self) -> float:
@@ -46,14 +49,6 @@ class Contender(NamedTuple):
             z, fitted = (link.beside(each).seen(each) for each in (z, fitted))
         return np.nanmin(held.counts @ np.square(z - fitted), 0)
 
-    def with_large_pilot(self) -> Self:
-        """With a pilot of full size, whose starts leave those of later members as they were."""
-        fitter = self.setup.fitter
-        own = dataclasses.replace(fitter, rng=fitter.rng.spawn(1)[0])
-        return self._replace(
-            trials=Trials.of(own, [recipes.large_pilot(fitter.largest)]).after(self.trials)
-        )
-
     def with_trend(self) -> Self:
         return self._replace(setup=self.setup.guided())
 
@@ -67,8 +62,7 @@ def choose_latent(data: Data, support: Any, prepare: Callable[[Data], Setup]) ->
     """The rows in the latent y that serves best, with any trend.
 
     Pilots are quick, but where a trend leaves far less unexplained, they mistake their own misfit
-    for noise. So the trend has the last word. It cannot judge several outputs, where a larger pilot
-    must: small ones favour whichever map makes y most like a few Gaussians.
+    for noise. So the trend has the last word.
     """
 
     def enter(link: Link | None) -> Contender:
@@ -76,9 +70,7 @@ def choose_latent(data: Data, support: Any, prepare: Callable[[Data], Setup]) ->
         return Contender.of(latent, prepare(latent))
 
     contenders = [enter(link) for link in candidate_links(data, support)]
-    is_final = data.n_outputs > 1 and len(contenders) > 1
-    judged = [each.with_large_pilot() if is_final else each for each in contenders]
-    scores = [each.score - LEAST_GAIN * index for index, each in enumerate(judged)]
+    scores = [each.score - LEAST_GAIN * index for index, each in enumerate(contenders)]
     chosen = contenders[np.lexsort(np.array([scores, _are_sound(contenders)]))[-1]].with_trend()
     if chosen.setup.guide is None or data.n_outputs > 1 or support is None:
         return chosen

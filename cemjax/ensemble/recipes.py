@@ -15,6 +15,7 @@ USUAL_SIZE = 16
 CHOSEN = Prior()
 LOOSE = Prior(gate_quadratic=20, gate_linear=0.01, noise_count=0.7, slope_spread=2)
 SHARP = Prior(gate_quadratic=0.5, gate_linear=0.001, noise_count=0.3, slope_spread=0.15)
+SHEER = SHARP._replace(gate_quadratic=0.01, gate_linear=1e-4)
 NO_SLOPES = Prior(slope=1e5)
 
 
@@ -35,14 +36,15 @@ def largest_size(n_rows: float, n_inputs: int) -> int:
     return 2 ** round(np.log2(np.clip(min(supported, affordable), 4, 128)))
 
 
-def pilots(largest: int) -> list[Recipe]:
-    """A few without a trend, which also serve to compare links."""
-    size = max(2, min(largest, USUAL_SIZE) // 2)
-    return [LINE, Recipe(size, Reads.PLAIN, CHOSEN), Recipe(size, Reads.WARPED, LOOSE)]
+def pilots(largest: int, n_outputs: int) -> list[Recipe]:
+    """A few without a trend, which also serve to compare links.
 
-
-def large_pilot(largest: int) -> Recipe:
-    return Recipe(min(largest, USUAL_SIZE), Reads.WARPED, CHOSEN)
+    Small ones favour whichever link makes y most like a few Gaussians. The trend corrects that for
+    one output, and for several a larger pilot must.
+    """
+    usual = min(largest, USUAL_SIZE)
+    size, larger = max(2, usual // 2), [Recipe(usual, Reads.WARPED, CHOSEN)] * (n_outputs > 1)
+    return [LINE, Recipe(size, Reads.PLAIN, CHOSEN), Recipe(size, Reads.WARPED, LOOSE), *larger]
 
 
 def others(largest: int, has_trend: bool) -> list[Recipe]:
@@ -63,7 +65,10 @@ def others(largest: int, has_trend: bool) -> list[Recipe]:
     else:
         rows += [
             (2, Reads.PLAIN, CHOSEN),
+            (min(half, USUAL_SIZE), Reads.PLAIN, SHARP),
             (quarter, Reads.WARPED, CHOSEN),
+            (half, Reads.PLAIN, SHEER),
+            (half, Reads.WARPED, CHOSEN),
             (half, Reads.WARPED, LOOSE),
             (largest, Reads.PLAIN, LOOSE),
             (largest, Reads.WARPED, SHARP),

@@ -24,6 +24,7 @@ from cemjax.data.rows import Rows
 from cemjax.fitting.options import StaticOptions, TracedOptions, count
 from cemjax.fitting.solve import Solution, solve
 from cemjax.fitting.sources import DeviceRows
+from cemjax.preparation.sample import extent_of
 
 T = TypeVar("T")
 
@@ -105,9 +106,9 @@ def group_of_fits(
 
 def _from_host(static: StaticOptions, fit: Batch) -> Solution:
     """The host cannot set up bad rows, so it is given good ones, and a tolerance that is bad."""
-    weights = fit.rows.weights
-    is_finite = all(xp.isfinite(leaf).all() for leaf in (fit.rows.x, fit.rows.y, weights))
-    if not (is_finite and (weights >= 0).all() and weights[0].any()):
+    with np.errstate(all="ignore"):
+        extent = extent_of(fit.rows)
+    if not (extent.valid and extent.n_rows):
         options = fit.options._replace(tol=-np.ones_like(fit.options.tol))
         fit = fit._replace(rows=fit.rows.map(xp.ones_like), options=options)
     with one_blas_thread():

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from cemjax._backend import xp
 from cemjax._backend.hardware import bucket
-from cemjax._backend.placement import is_opaque, laid_out, placed, put
+from cemjax._backend.placement import is_opaque, laid_out, placed, put_home
 from cemjax._backend.progress import progress_bar
 from cemjax._backend.trees import cast, stack, take, under_trace
 from cemjax.data.checks import Data, read, require_alike
@@ -122,7 +122,7 @@ def fit_many(
         training, *held_out = (part[index] for part in parts)
         report_outliers([training], origins[index], take(outliers, index), held_out, where)
     warn_unless_converged(result.status)
-    return put(result).labelled(first)
+    return put_home(result).labelled(first)
 
 
 class _Sets:

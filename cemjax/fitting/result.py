@@ -9,7 +9,7 @@ from jax import Array
 
 from cemjax._backend import xp
 from cemjax._backend.linalg import about_mean
-from cemjax._backend.placement import placed, put
+from cemjax._backend.placement import placed, put_home
 from cemjax._backend.trees import in_float64, is_traced, readable, take
 from cemjax.fitting.loop import Problem, State
 from cemjax.fitting.options import StaticOptions
@@ -122,7 +122,7 @@ class FitResult:
         index = np.arange(len(self))[index]  # JAX would clamp an index past the end
         if is_traced(self):
             return jax.tree.map(lambda leaf: leaf[index], self)
-        chosen = put(take(readable(self), index))
+        chosen = put_home(take(readable(self), index))
         return chosen.labelled(dataclasses.replace(self.model, link=chosen.model.link))
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from cemjax._backend.hardware import bucket
 from cemjax._backend.keys import read_key
-from cemjax._backend.placement import placed, put
+from cemjax._backend.placement import placed, put_home
 from cemjax._backend.progress import progress_bar
 from cemjax._backend.trees import take
 from cemjax.data.checks import Data, read_on_host
@@ -158,7 +158,7 @@ def bootstrap(
     shared.report(outliers)
     warn_unless_converged(result.status)
     link = jax.tree.map(lambda leaf: np.tile(leaf, (n_resamples, 1)), data.link)
-    return put(result).labelled(data._replace(link=link))
+    return put_home(result).labelled(data._replace(link=link))
 
 
 def _read(x: Any, y: Any, weights: Any, options: Options) -> Data:

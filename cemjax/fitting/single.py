@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cemjax._backend.hardware import bucket
-from cemjax._backend.placement import is_opaque, placed, put, send_home, stays_on_device
+from cemjax._backend.placement import is_opaque, move_home, placed, put_home, stays_on_device
 from cemjax._backend.programs import program, to_device
 from cemjax._backend.progress import progress_bar
 from cemjax._backend.threads import one_blas_thread
@@ -125,7 +125,7 @@ def initialize(
     """
     [data] = read_rows(x, y, weights, None, options)
     static, traced = _read(key, [data], n_components, options)
-    return put(_with_source(first_start, static, traced, [data])).labelled(data)
+    return put_home(_with_source(first_start, static, traced, [data])).labelled(data)
 
 
 def conclude(
@@ -138,7 +138,7 @@ def conclude(
             raise ValueError("x, y and weights must be finite, and some weights positive.")
         report_outliers(pieces, origin, readable(solution.outliers), held_out)
         warn_unless_converged(result.status)
-        result = result if isinstance(result.status, jax.Array) else send_home(to_device(result))
+        result = result if isinstance(result.status, jax.Array) else move_home(to_device(result))
     return result.labelled(layout)
 
 

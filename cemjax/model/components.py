@@ -13,7 +13,7 @@ from cemjax._backend import xp
 from cemjax._backend.linalg import matmul
 from cemjax.model.curvature import Dense
 from cemjax.model.experts import ExpertPrior, Experts, ExpertSums
-from cemjax.model.gates import FullGates, GatePrior, Gates
+from cemjax.model.gates import ABSENT, FullGates, GatePrior, Gates
 from cemjax.model.noise import Noise, Observed
 from cemjax.model.whitening import Inputs
 
@@ -173,6 +173,17 @@ class Components(NamedTuple):
             experts = experts.with_log_diagonal(jnp.where(pinned, 0, experts.log_diagonal))
         zeros = frozen and jax.tree.map(jnp.zeros_like, self)
         return self._replace(experts=experts).with_part(frozen, zeros)
+
+    def resized(self, size: int) -> Self:
+        """Cut to `size` components, or padded with absent ones; on the host, and even stacked."""
+        *stack, held, _ = self.gates.coefficients.shape
+        axis, chosen = len(stack), np.minimum(np.arange(size), held - 1)
+        # A leaf of another length is one that all components share.
+        resized = jax.tree.map(
+            lambda leaf: np.take(leaf, chosen, axis) if leaf.shape[axis] == held else leaf, self
+        )
+        resized.gates.coefficients[..., held:, 0] = ABSENT
+        return resized
 
     def floored(self, prior: ResolvedPrior) -> Self:
         return self._replace(experts=self.experts.floored(prior.experts))

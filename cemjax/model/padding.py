@@ -15,7 +15,6 @@ from cemjax._backend.trees import readable
 from cemjax.model.architecture import Architecture
 from cemjax.model.components import Components, ResolvedPrior
 from cemjax.model.curvature import MOST_DENSE, cheapest
-from cemjax.model.gates import ABSENT
 from cemjax.model.model import Model
 from cemjax.model.whitening import Scaling, Whitening
 from cemjax.tables.columns import InputColumns
@@ -76,22 +75,11 @@ class Padding(NamedTuple):
         places = np.append(np.arange(first), first + self.inputs)
         return _spread(values, places, first + self.padded.n_inputs, fill)
 
-    def _each_component(self, components: Components, size: int) -> Components:
-        """`size` of them, where any that are added copy the last."""
-        axis, held = components.gates.coefficients.ndim - 2, components.gates.coefficients.shape[-2]
-        chosen = np.minimum(np.arange(size), held - 1)
-        # A leaf of another length is one that all components share.
-        return jax.tree.map(
-            lambda leaf: np.take(leaf, chosen, axis) if leaf.shape[axis] == held else leaf,
-            components,
-        )
-
     def _components(self, components: Components) -> Components:
         padded = self.padded
-        experts, gates = self._each_component(components, padded.n_components)
+        experts, gates = components.resized(padded.n_components)
         slopes = self._among_inputs(experts.coefficients, first=1)
         logits = _spread(gates.coefficients, self.terms, padded.n_gate_terms)
-        logits[..., self.own.n_components :, 0] = ABSENT
         return Components(
             dataclasses.replace(experts, coefficients=slopes),
             padded.gates(logits, padded.n_inputs, padded.n_gate_indicators),
@@ -99,7 +87,7 @@ class Padding(NamedTuple):
 
     def _own_components(self, components: Components) -> Components:
         own = self.own
-        experts, gates = self._each_component(components, own.n_components)
+        experts, gates = components.resized(own.n_components)
         slopes = experts.coefficients[..., np.append(0, 1 + self.inputs)]
         return Components(
             dataclasses.replace(experts, coefficients=slopes),

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from cemjax._backend import xp
 from cemjax._backend.keys import read_key
 from cemjax._backend.linalg import gram
-from cemjax._backend.placement import placed, send_home, stays_on_device
+from cemjax._backend.placement import move_home, placed, stays_on_device
 from cemjax._backend.programs import program
 from cemjax._backend.trees import is_traced, readable
 from cemjax.data.queries import (
@@ -60,7 +60,7 @@ def predict(model: Predictor, x: Any) -> "Mixture":
     """
     rows = read_x(model, x)
     outputs = Outputs(tuple(range(len(model.whitening.y.scale))))
-    return Mixture(model, send_home(rows), (), outputs, model.flat.y, pair_rows("x", x, rows))
+    return Mixture(model, move_home(rows), (), outputs, model.flat.y, pair_rows("x", x, rows))
 
 
 def log_prob(model: Predictor, x: Any, y: Any) -> Array:

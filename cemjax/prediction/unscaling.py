@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cemjax._backend import xp
-from cemjax._backend.placement import put
+from cemjax._backend.placement import put_home
 from cemjax._backend.trees import cast, is_traced
 from cemjax.model.support import Link
 from cemjax.model.whitening import Scaling
@@ -23,7 +23,7 @@ _LARGEST_UNIT = 1e28
 
 
 def unitless(values: Any) -> Any:
-    return values if isinstance(values, jax.Array) else put(values)
+    return values if isinstance(values, jax.Array) else put_home(values)
 
 
 def locations(values: Any, scaling: Scaling) -> Any:

@@ -69,7 +69,7 @@ def sample_ranks(n_rows: Any) -> Any:
 
 def summarize(map_chunks: MapChunks) -> DataSummary:
     """In two passes. On a mesh, each device keeps its own part of the sample."""
-    extent = functools.reduce(_combine, map_chunks(functools.partial(_beside_rows, _extent_of)))
+    extent = functools.reduce(_combine, map_chunks(functools.partial(_beside_rows, extent_of)))
     if not xp.on_device(extent.n_rows) and extent.n_rows >= 2**31:
         raise ValueError(f"The data have {extent.n_rows} rows, over the limit of {2**31 - 1}.")
     parts, n_earlier = [], 0
@@ -102,7 +102,7 @@ def _beside_rows(function: Callable[..., T], chunk: Rows, *others: Any) -> T:
     return readable(program(maps=100)(function)(chunk, *others))
 
 
-def _extent_of(chunk: Rows) -> Extent:
+def extent_of(chunk: Rows) -> Extent:
     usable = (xp.isfinite(chunk.weights) & (chunk.weights >= 0)).all()
     usable &= xp.isfinite(chunk.x).all() & xp.isfinite(chunk.y).all()
     rows = chunk.training()
