@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, optimize, stats
 
 from cemjax import Model, Parameters, log_prob, predict
+from cemjax.prediction.normal import normal_cdf
 
 rng = np.random.default_rng(0)
 JOINT = random_joint(rng, n_components=4, width=5)
@@ -293,3 +294,11 @@ def test_crps_of_many_components_matches_the_sum_over_pairs(log_widths):
     expected = weights @ distance(means - 2, widths) - weights @ pairs @ weights / 2
     model = fixed_mixture(weights, means[:, None], widths[:, None, None] ** 2)
     assert_allclose(predict(model, [[0.0]]).crps([[2.0]]), [[expected]], rtol=0.01)
+
+
+def test_the_normal_cdf_keeps_its_digits_in_float32():
+    z = np.r_[-np.inf, np.linspace(-12, 6, 5000), np.inf].astype(np.float32)
+    found, expected = np.asarray(normal_cdf(z), float), stats.norm.cdf(z.astype(float))
+    # Squaring z in float32 costs the rest.
+    assert (abs(found - expected) <= expected * 1e-7 * (6 + np.clip(z, -13, 0) ** 2)).all()
+    assert jax.grad(normal_cdf)(np.float32(0)) == pytest.approx(stats.norm.pdf(0))

@@ -1,6 +1,5 @@
 """The Gaussian mixtures of one block of rows, after conditioning and marginalising."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,10 +12,11 @@ from cemjax._backend import hardware
 from cemjax._backend.linalg import diagonal, invert_lower, matmul, triangularize
 from cemjax._backend.trees import readable
 from cemjax.model.model import Predictor
-from cemjax.model.noise import LOG_SQRT_2PI, Observed, gaussian
+from cemjax.model.noise import Observed, gaussian
 from cemjax.model.support import Link
 from cemjax.model.whitening import Scaling
 from cemjax.prediction.frame import Frame
+from cemjax.prediction.normal import normal_cdf
 
 T = TypeVar("T")
 
@@ -50,15 +50,6 @@ def normalize(logits: Array) -> tuple[Array, Array]:
     logits -= top[None]
     remainder = jnp.log(jnp.exp(logits).sum(0))
     return logits - remainder[None], top + remainder
-
-
-def normal_cdf(z: Array) -> Array:
-    """Accurate relative to its value throughout the lower tail."""
-    return 0.5 * lax.erfc(-math.sqrt(0.5) * z)
-
-
-def normal_pdf(z: Array) -> Array:
-    return jnp.exp(-0.5 * jnp.square(z) - LOG_SQRT_2PI)
 
 
 class Block(NamedTuple):

@@ -15,8 +15,9 @@ from jax import Array, lax
 from cemjax._backend import xp
 from cemjax._backend.linalg import gram
 from cemjax.prediction import moments
-from cemjax.prediction.blocks import Block, normal_cdf, normal_pdf
+from cemjax.prediction.blocks import Block
 from cemjax.prediction.frame import Frame
+from cemjax.prediction.normal import normal_cdf, normal_pdf
 from cemjax.prediction.quantiles import quantile
 
 N_NODES = 32

@@ -10,7 +10,8 @@ from jax.scipy.special import log_ndtr
 
 from cemjax._backend.linalg import gram, matmul
 from cemjax.model.noise import Observed
-from cemjax.prediction.blocks import Block, each_component, normal_pdf, normalize
+from cemjax.prediction.blocks import Block, each_component, normalize
+from cemjax.prediction.normal import normal_pdf
 
 _MOST_FOR_PAIRS = 640
 N_PANELS = 160

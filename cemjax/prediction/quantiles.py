@@ -5,7 +5,8 @@ from jax import Array
 from jax.scipy.special import ndtri
 
 from cemjax.prediction import moments
-from cemjax.prediction.blocks import Block, normal_cdf, normal_pdf
+from cemjax.prediction.blocks import Block
+from cemjax.prediction.normal import normal_cdf, normal_pdf
 from cemjax.prediction.roots import find_root
 
 

@@ -12,10 +12,11 @@ from jax import Array, lax
 
 from cemjax.model.noise import log_normal
 from cemjax.model.whitening import reach_of
-from cemjax.prediction.blocks import Block, each_component, normal_cdf, normalize
+from cemjax.prediction.blocks import Block, each_component, normalize
 from cemjax.prediction.frame import Frame
 from cemjax.prediction.linked import for_peaks, grid_region
 from cemjax.prediction.moments import panel_edges
+from cemjax.prediction.normal import normal_cdf
 from cemjax.prediction.roots import find_root
 
 _KNOTS = np.array([-9, -5, -3.5, -2.5, -1.8, -1.2, -0.7, -0.3])
