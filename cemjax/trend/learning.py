@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from cemjax._backend.linalg import diagonal, inverse_cholesky, log_determinant
+from cemjax._backend.threads import checkpoint
 from cemjax.trend.kernel import MATERN, Kernel, decayed, distances
 
 N_STEPS = 16
@@ -194,6 +195,7 @@ def learn(start: Settings, blocks: Sample, n_steps: int = N_STEPS) -> Settings:
         return Settings._make(part.reshape(like.shape) for part, like in zip(parts, start))
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        checkpoint()
         settings = settings_at(point)
         (value, gradient), (cost, pull) = loss(settings, blocks), _penalty(settings)
         return share * (value + cost), share * units * (flat(gradient) + flat(pull))

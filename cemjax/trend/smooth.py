@@ -14,6 +14,7 @@ from cemjax._backend.linalg import (
     matmul,
     with_intercept,
 )
+from cemjax._backend.threads import checkpoint
 from cemjax._backend.xp import Array
 from cemjax.trend.kernel import Kernel, distances
 from cemjax.trend.learning import Sample, Settings
@@ -92,6 +93,7 @@ def leave_one_out(kernel: Kernel, inputs: np.ndarray, weights: np.ndarray) -> np
 def _premultiply(lower: np.ndarray, values: np.ndarray) -> np.ndarray:
     """`lower @ values` in place, skipping most of the zeros above the diagonal."""
     for start in reversed(range(0, len(lower), 128)):
+        checkpoint()
         stop = start + 128
         values[start:stop] = lower[start:stop, :stop] @ values[:stop]
     return values
