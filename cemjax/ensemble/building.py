@@ -17,7 +17,7 @@ from cemjax.data.checks import Data, distinct_rows, read_on_host
 from cemjax.data.folds import number_groups
 from cemjax.data.packing import choose_origin
 from cemjax.ensemble import calibration, recipes
-from cemjax.ensemble.fitter import resized
+from cemjax.ensemble.fitter import MANY_ROWS, resized
 from cemjax.ensemble.latent import Contender, choose_latent
 from cemjax.ensemble.model import Ensemble
 from cemjax.ensemble.preparation import Setup, prepare
@@ -33,8 +33,7 @@ from cemjax.tables.encoding import learn_schema
 from cemjax.tables.frames import as_table
 from cemjax.tables.schema import Schema
 
-N_MEMBERS, MANY_ROWS = 16, 20_000
-"""From so many rows members differ less, and half as many serve."""
+N_MEMBERS = 16
 
 LEAST_GUIDED = 0.1
 """A trend whose members get less weight is dropped, which leaves room for larger members."""

@@ -28,6 +28,9 @@ N_FOLDS = 5
 N_PASSES, N_PASSES_ALONE = 80, 200
 """Members that must follow the mean themselves, with no trend, go on gaining for longer."""
 
+MANY_ROWS = 20_000
+"""From so many rows members cost more and differ less, so they are fewer, and none goes on."""
+
 ROWS_PER_COMPONENT = 1024
 """More rows than this for each component would not change which recipes are best."""
 

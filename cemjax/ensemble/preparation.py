@@ -15,7 +15,7 @@ from cemjax.data.folds import random_folds
 from cemjax.data.packing import choose_origin, pack
 from cemjax.data.rows import Rows
 from cemjax.ensemble import recipes
-from cemjax.ensemble.fitter import N_FOLDS, N_PASSES, N_PASSES_ALONE, MemberFitter
+from cemjax.ensemble.fitter import MANY_ROWS, N_FOLDS, N_PASSES, N_PASSES_ALONE, MemberFitter
 from cemjax.ensemble.groups import equal_inputs
 from cemjax.ensemble.guide import Guide, count_said
 from cemjax.ensemble.members import SharedRows
@@ -134,7 +134,7 @@ def prepare(
         np.stack([view.projection for view in views] * (2 if n_said else 1)),
         whitening.gate_limit,
     )
-    n_passes = N_PASSES if n_said else N_PASSES_ALONE
+    n_passes = N_PASSES if n_said or n_rows >= MANY_ROWS else N_PASSES_ALONE
     fitter = MemberFitter(shared, views, architecture, n_rows, n_scored, n_passes, rng, tick)
     return Setup(
         fitter, preprocessing, warp, standard[:, numbers], numbers, group_of[order], log_jacobian
