@@ -43,8 +43,9 @@ class Query(NamedTuple):
     def block_rows(self, model: Predictor) -> int:
         profile, footprint = hardware.current(), self.footprint
         if self.pairs and profile.is_accelerator:
-            footprint *= model.architecture.n_gaussians
-        return max(8, profile.block_rows(model.floats_per_row) >> (footprint.bit_length() - 1))
+            footprint *= min(model.architecture.n_gaussians, 64)  # beyond, kernels change method
+        # With 8 rows along its last axis, a quadrature takes over three times as long.
+        return max(32, profile.block_rows(model.floats_per_row) >> (footprint.bit_length() - 1))
 
     def bind(self, model: Predictor, frame: Frame | None, shared: Any) -> Callable[[Any], Array]:
         build = block_builder(model, self.outputs, frame)
