@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,9 +13,10 @@ from scipy import integrate, optimize, stats
 import cemjax
 from cemjax._backend.trees import cast
 from cemjax.data.rows import Rows
-from cemjax.ensemble import calibration, search
+from cemjax.ensemble import building, calibration, recipes, search
 from cemjax.ensemble.groups import equal_inputs
 from cemjax.ensemble.model import Member
+from cemjax.ensemble.views import Reads
 from cemjax.model.components import Components
 from cemjax.model.experts import Experts
 from cemjax.model.gates import ConstantGates
@@ -240,3 +243,29 @@ def test_bad_arguments_are_named():
         cemjax.fit_ensemble(0, X, Y, trend="auto")
     with pytest.raises(ValueError, match="groups must have two or more"):
         cemjax.fit_ensemble(0, X, Y, groups=np.zeros(500))
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "guided", "large", "gain", "keeps_trend"),
+    [
+        (10_000, 0.8, 0.1, 1, True),
+        (10_000, 0.5, 0.4, 1, False),
+        (10_000, 0.5, 0.4, -1, True),
+        (150, 0.5, 0.4, 1, True),  # too few rows for larger members
+        (150, 0.05, 0.1, -1, False),
+    ],
+)
+def test_a_trend_gives_way_to_larger_members_that_do_better(
+    n_rows, guided, large, gain, keeps_trend
+):
+    kinds = [(16, Reads.TREND), (16, Reads.PLAIN), (8, Reads.PLAIN)]
+    found, plain = mock.Mock(score=0), mock.Mock(score=gain)
+    found.trials.recipes = [recipes.Recipe(*kind, recipes.CHOSEN) for kind in kinds]
+    found.trials.shares.return_value = np.array([guided, large, 1 - guided - large])
+    found.setup.fitter = SimpleNamespace(n_rows=n_rows, largest=16)
+    parts = dict.fromkeys(["choose_latent", "Contender", "prepare"], mock.DEFAULT)
+    with mock.patch.multiple(building, **parts) as fakes:
+        fakes["choose_latent"]().with_all_recipes.return_value = found
+        fakes["Contender"].of().with_all_recipes.return_value = plain
+        chosen = building._search(SimpleNamespace(n_inputs=2), None, None, True, mock.Mock(), None)
+    assert chosen is (found if keeps_trend else plain)
