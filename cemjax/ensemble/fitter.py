@@ -105,9 +105,9 @@ class MemberFitter:
                 recipe, fold = jobs[number]
                 prior, starter = prior_of(recipe, size), starter_of(recipe.reads, fold)
                 starter = starter._replace(architecture=architecture, active=prior.active)
-                start = starter.clustered(
-                    Key(keys[number]), np.int32(0), 1 / self.views[recipe.reads].unit
-                )
+                # Each output counts as much as all of x, or clusters would straddle its modes.
+                emphasis = architecture.n_outputs / self.views[recipe.reads].unit
+                start = starter.clustered(Key(keys[number]), np.int32(0), emphasis)
                 state = loop.start(static, cast(start, dtype), prior, 1)
                 return MemberSpec(
                     state, prior, np.int32(recipe.reads), np.int32(fold), *rows_without(fold)
