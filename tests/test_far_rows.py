@@ -133,8 +133,12 @@ def test_an_ensemble_keeps_the_effect_of_a_rare_level(rng):
     x = np.column_stack([X[:, 0], np.arange(2000) < 8])
     y = x @ [1, 5] + 0.3 * rng.normal(size=2000)
     expected = np.linalg.lstsq(np.column_stack([x, np.ones(2000)]), y)[0][1]
-    means = cemjax.predict(cemjax.fit_ensemble(0, x, y).model, X * [1, 0] + [0, 1]).mean()
-    assert (means - X[:, 0]).mean() == pytest.approx(expected, abs=0.2)
+    models = [cemjax.fit_ensemble(key, x, y).model for key in range(3)]
+    means = np.array([cemjax.predict(each, X[:300] * [1, 0] + [0, 1]).mean() for each in models])
+    effects = (means - X[:300, 0]).mean(1)
+    # Only two or three of these rows are held out, so the choice of members cannot see them.
+    assert np.median(effects) == pytest.approx(expected, abs=0.2)
+    np.testing.assert_allclose(effects, expected, rtol=0.15)
 
 
 def test_one_far_held_out_row_does_not_choose_the_model():
