@@ -22,6 +22,10 @@ BLUR = 8
 that could follow the second would read the error off the first, and so seem to know y. Training
 rows are therefore shown means with noise, of this many times the share that it could follow."""
 
+SHOWN_UP_TO = 0.99, 1, 0.99
+"""The quantiles at which the three logs are cut off. A few rows far from all others would otherwise
+get a component of their own, and new rows near them its guesses."""
+
 
 def count_said(n_outputs: int) -> int:
     """T, how many inputs a trend gives to members."""
@@ -38,7 +42,7 @@ class Guide(NamedTuple):
     Attributes:
         shift, scale: (2 Dx,), from standard and warped inputs to the trend's; 0 for those ignored.
         blend: (2, Dy), the weights of the smooth mean and of the local one.
-        low, high: (3,) the range of the logs over the training rows.
+        low, high: (3,) the range of the logs that members are shown.
         edge, noise: where the neighbours are further off than `edge`, as the trend measures it, its
             mean gains `noise` times the excess in variance. A remote Gaussian, as wide as y, stands
             for that.
@@ -68,8 +72,8 @@ class Guide(NamedTuple):
         means, logs, root = found[: 2 * len(y)].reshape(2, *y.shape), found[-3:], np.sqrt(counts)
         rooted = zip(root * (means - rows.mean(means)[..., None]).swapaxes(0, 1), root * y)
         blend = np.transpose([nnls(both.T, own)[0] for both, own in rooted])
-        edge, noise = np.quantile(np.exp(2 * logs[0]), 0.99), np.exp(2 * logs[1]).mean()
-        guide = cls(trend, shift, scale, blend, logs.min(1), logs.max(1), edge, noise)
+        high, noise = np.quantile(logs, SHOWN_UP_TO, 1).diagonal(), np.exp(2 * logs[1]).mean()
+        guide = cls(trend, shift, scale, blend, logs.min(1), high, np.exp(2 * high[0]), noise)
 
         said, width = guide._said(found), len(y)
         share = BLUR * (is_used.sum() + 16) / (group_of.max() + 1)

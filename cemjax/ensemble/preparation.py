@@ -127,7 +127,10 @@ def prepare(
         rest = rows.observed._replace(log_jacobian=0 * rows.observed.log_jacobian)
         rows = rows.replace(observed=rest if any(map(np.any, rest[1:])) else None)
 
-    views = [View.of(reads, architecture, rows, n_inputs) for reads in (Reads.PLAIN, Reads.WARPED)]
+    views = [
+        View.plain(architecture, rows, preprocessing),
+        View.of(Reads.WARPED, architecture, rows, n_inputs),
+    ]
     shared = SharedRows(
         jax.device_put(rows.map(lambda leaf: np.pad(leaf, ((0, 0), (0, capacity - n_rows))))),
         np.pad(fold_of, (0, capacity - n_rows), constant_values=N_FOLDS),

@@ -15,8 +15,10 @@ from cemjax.fitting.sources import DeviceRows
 from cemjax.model.architecture import Architecture
 from cemjax.model.components import ResolvedPrior
 from cemjax.model.whitening import Inputs
+from cemjax.preparation.outliers import far_when_whitened
 from cemjax.preparation.priors import Prior, resolve_prior
-from cemjax.preparation.scaling import choose_preprocessing
+from cemjax.preparation.sample import with_rare_rows
+from cemjax.preparation.scaling import Preprocessing, choose_preprocessing
 from cemjax.preparation.starts import Starter
 
 
@@ -51,13 +53,28 @@ class View(NamedTuple):
     starter: Starter
 
     @classmethod
+    def plain(cls, architecture: Architecture, rows: Rows, found: Preprocessing) -> Self:
+        """Of expanded `rows`, whose first inputs `found` has whitened.
+
+        To whiten those again would take what decorrelation mixes into a rare level's column for
+        the spread of its bulk, and put the level thousands of deviations out.
+        """
+        variances, n_outputs = found.variances.experts, len(rows.y)
+        n_said = architecture.n_inputs - len(variances)
+        own = np.eye(len(variances), len(rows.x), 1, rows.y.dtype)
+        projection = np.pad(own, ((n_outputs + n_said, 0), (0, 0)))
+        summary = DeviceRows(rows.replace(x=projection[n_outputs:] @ rows.x)).summarize()
+        sample = with_rare_rows(summary, lambda rows: far_when_whitened(_as_inputs(rows)))
+        variances = Inputs(np.pad(variances, (n_said, 0)))
+        return cls._of_sample(architecture, projection, 1.0, sample, variances)
+
+    @classmethod
     def of(cls, reads: Reads, architecture: Architecture, rows: Rows, n_inputs: int) -> Self:
-        """For expanded `rows` of standard y."""
+        """Any other view, of expanded `rows` of standard y."""
         dtype, is_guided = rows.y.dtype, reads >= Reads.TREND
-        cuts = np.cumsum([1, n_inputs, n_inputs, len(rows.y)])
-        _, plain, warped, base, said = np.split(np.eye(len(rows.x), dtype=dtype), cuts)
-        own = plain if reads == Reads.PLAIN else warped * (reads != Reads.TREND)
-        chosen = np.concatenate([said * is_guided, own])
+        cuts = np.cumsum([1 + n_inputs, n_inputs, len(rows.y)])
+        _, warped, base, said = np.split(np.eye(len(rows.x), dtype=dtype), cuts)
+        chosen = np.concatenate([said * is_guided, warped * (reads != Reads.TREND)])
         base = base if is_guided else np.zeros((len(rows.y), len(rows.x)), dtype)
         rows = rows.replace(x=chosen @ rows.x, y=rows.y - base @ rows.x)
         summary, origin = DeviceRows(rows).summarize(), np.zeros(len(rows.columns), dtype)
@@ -65,10 +82,22 @@ class View(NamedTuple):
         maps = found.whitening.decorrelation / found.whitening.x.scale
         shift = -maps @ found.whitening.x.offset[:, None]
         projection = np.block([[base], [shift, maps @ chosen[:, 1:]]])
-        sample = sample.replace(x=Inputs(maps @ sample.x + shift))
-        starter = Starter.of(architecture, sample, found.variances, np.ones(1, bool))
+        sample = sample.replace(x=maps @ sample.x + shift)
         unit = np.square(found.whitening.y.scale).mean().clip(1e-8, 1) if is_guided else 1.0
-        return cls(projection, unit, sample, found.variances, starter)
+        return cls._of_sample(architecture, projection, unit, sample, found.variances)
+
+    @classmethod
+    def _of_sample(
+        cls,
+        architecture: Architecture,
+        projection: np.ndarray,
+        unit: float,
+        sample: Rows,
+        variances: Inputs,
+    ) -> Self:
+        sample = _as_inputs(sample)
+        starter = Starter.of(architecture, sample, variances, np.ones(1, bool))
+        return cls(projection, unit, sample, variances, starter)
 
     def resolve(self, prior: Prior, architecture: Architecture, size: int) -> ResolvedPrior:
         """For `size` components, padded to those of `architecture`."""
@@ -81,3 +110,7 @@ class View(NamedTuple):
             name: getattr(experts, name) / self.unit for name in ("mean_slope", "slope_spread")
         }
         return ResolvedPrior(experts._replace(**slopes), gates)
+
+
+def _as_inputs(rows: Rows) -> Rows:
+    return rows.replace(x=Inputs(rows.x))

@@ -1,5 +1,7 @@
 """The kernel that finds the highest point of each density."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,6 +21,7 @@ from cemjax.prediction.linked import for_peaks, grid_mode
 
 _MOST_STARTS = 64
 _MAX_STEPS = 200
+_MOST_GROWTH = 3
 _TOLERANCE = 1e-6
 """An ascent ends when a step promises less than this many nats; Newton's method finishes it."""
 
@@ -64,7 +67,7 @@ def _highest(block: Block) -> Array:
     y, height = jnp.take_along_axis(ends, heights.argmax(0)[None, None], 0)[0], heights.max(0)
 
     # At a maximum, the derivative of a Newton step is the derivative of the maximum.
-    step, _ = _step(block, basis, y, exact=True)
+    step, *_ = _step(block, basis, y, exact=True)
     step = _inside(fixed, y + step) - y if block.frame else step
     polished = lax.stop_gradient(y + step)
     is_better = _log_density(fixed, polished) >= height - 1e-4 * (1 + abs(height))
@@ -87,33 +90,59 @@ def _basis(factor: Array) -> Array:
     return invert_lower(triangularize(factor.reshape(-1, factor.shape[-1]).T)).T
 
 
+class _Ascent(NamedTuple):
+    """The highest point so far, and the step from it, of which the next trial takes `stretch`."""
+
+    y: Array
+    height: Array
+    step: Array
+    stretch: Array
+    active: Array
+    count: Array
+
+
 def _ascend(block: Block, basis: Array, start: Array, active: Array) -> Array:
-    def climb(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        y, active, count = state
-        step, gain = _step(block, basis, y, exact=False)
-        moved = jnp.where(active[None], _inside(block, y + step), y)
-        return moved, active & (gain > _TOLERANCE) & (moved != y).any(0), count + 1
+    """Where components overlap, the bound's steps fall far short, so a secant stretches them."""
 
-    def unfinished(state: tuple[Array, Array, Array]) -> Array:
-        return state[1].any() & (state[2] < _MAX_STEPS)
+    def climb(last: _Ascent) -> _Ascent:
+        y = _inside(block, last.y + last.stretch[None] * last.step)
+        step, gain, height = _step(block, basis, y, exact=False)
+        is_kept = last.active & ((height >= last.height) | (last.stretch == 1))
+        left = (step * last.step).sum(0) / jnp.square(last.step).sum(0)
+        stretch = jnp.fmax(last.stretch / jnp.maximum(1 - left, 1 / _MOST_GROWTH), 1)
+        goes_on = (gain > _TOLERANCE) & ((y != last.y).any(0) | (last.count == 0))
+        return _Ascent(
+            jnp.where(is_kept[None], y, last.y),
+            jnp.where(is_kept, height, last.height),
+            jnp.where(is_kept[None], step, last.step),
+            jnp.where(is_kept, stretch, jnp.maximum(last.stretch / _MOST_GROWTH, 1)),
+            jnp.where(is_kept, goes_on, last.active),
+            last.count + 1,
+        )
 
-    return lax.while_loop(unfinished, climb, (start, active, jnp.zeros((), int)))[0]
+    def unfinished(ascent: _Ascent) -> Array:
+        return ascent.active.any() & (ascent.count < _MAX_STEPS)
+
+    ones = jnp.ones_like(start[0])
+    first = _Ascent(start, ones, jnp.zeros_like(start), ones, active, jnp.zeros((), int))
+    return lax.while_loop(unfinished, climb, first).y
 
 
-def _step(block: Block, basis: Array, y: Array, exact: bool) -> tuple[Array, Array]:
-    """A (Dy, B) step from `y`, and the (B,) gain in log density that it promises.
+def _step(block: Block, basis: Array, y: Array, exact: bool) -> tuple[Array, Array, Array]:
+    """A (Dy, B) step from `y`, the (B,) gain that it promises, and the log density at `y`.
 
     The step maximises Jensen's bound, the responsibility-weighted sum of the components' log
     densities, so it never descends. With `exact` it is Newton's, wherever the density is concave.
     """
     residuals = block.residuals(y)
-    log_shares, _ = normalize(block.log_joint_at(residuals))
+    log_shares, height = normalize(block.log_joint_at(residuals))
     shares = jnp.exp(log_shares)
     factor = matmul(block.factor, basis[None])
     pulls = -transform(factor.mT, residuals)
     gradient = latent_gradient = (shares[None] * pulls).sum(1)
     if block.frame is not None:  # the tilt is convex, so its tangent keeps the bound a bound
-        _, slope, bend = block.frame.tilts(y)
+        tilt, slope, bend = block.frame.tilts(y)
+        height += tilt.sum(0)
         gradient += matmul(basis.T, slope)
 
     precisions = gram(factor).reshape(len(factor), -1)
@@ -126,4 +155,4 @@ def _step(block: Block, basis: Array, y: Array, exact: bool) -> tuple[Array, Arr
         newton = invert_definite(curvature - gram(disagreement.T))
         inverse = jnp.where(jnp.isfinite(newton).all((1, 2), keepdims=True), newton, inverse)
     step = matvec(lax.stop_gradient(inverse), gradient.T).T
-    return matmul(basis, step), (step * gradient).sum(0) / 2
+    return matmul(basis, step), (step * gradient).sum(0) / 2, height

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from cemjax.model.noise import log_normal
 from cemjax.model.whitening import reach_of
-from cemjax.prediction.blocks import Block, each_component, normalize
+from cemjax.prediction.blocks import Block, each_component, sum_leading
 from cemjax.prediction.frame import Frame
 from cemjax.prediction.linked import for_peaks, grid_region
 from cemjax.prediction.moments import panel_edges
@@ -26,7 +26,6 @@ _KNOTS = np.concatenate([_KNOTS, [0], -_KNOTS[::-1]])
 _MOST_SEARCHED, _MOST_PEAKS = 64, 12
 """Beyond so many components, only the foremost get knots, and only so many peaks are covered."""
 
-_FEW_PEAKS = 8
 _LEAST_POINT_MASS = 1e-4
 
 FOOTPRINT = len(_KNOTS)
@@ -45,14 +44,16 @@ class _Density(NamedTuple):
 
     def expand(self, y: Array) -> tuple[Array, Array, Array]:
         """The log density and its first two derivatives."""
-        z = (y[None] - self.means) / self.deviations
-        log_joint = self.log_weights + log_normal(-jnp.log(self.deviations), z[None])
-        log_shares, height = normalize(log_joint)
-        shares, pulls = jnp.exp(log_shares), -z / self.deviations
-        slope = (shares * pulls).sum(0)
-        bend = shares * (jnp.square(pulls - slope[None]) - self.deviations**-2)
+        sharpness = 1 / self.deviations
+        z = (y[None] - self.means) * sharpness
+        log_joint = self.log_weights + log_normal(jnp.log(sharpness), z[None])
+        top = lax.stop_gradient(log_joint.max(0))
+        shares, pulls = jnp.exp(log_joint - top[None]), -z * sharpness
+        total = sum_leading(shares)
+        slope = sum_leading(shares * pulls) / total
+        bend = sum_leading(shares * (jnp.square(pulls - slope[None]) - sharpness**2)) / total
         tilts = (0, 0, 0) if self.frame is None else self.frame.tilts(y)
-        return height + tilts[0], slope + tilts[1], bend.sum(0) + tilts[2]
+        return top + jnp.log(total) + tilts[0], slope + tilts[1], bend + tilts[2]
 
     def tilt(self, y: Array) -> Array:
         return jnp.zeros_like(y) if self.frame is None else self.frame.tilt(y)
@@ -75,6 +76,47 @@ class _Profile(NamedTuple):
     knots: Array
     heights: Array
     holds_peak: Array
+
+
+class _Hill(NamedTuple):
+    """A (1, B) peak and the (2, B) valleys on either side, with their log densities."""
+
+    top: Array
+    feet: Array
+    top_height: Array
+    foot_heights: Array
+    bend: Array  # of the log density at the top
+
+    def crossings(self, density: _Density, height: Array) -> tuple[Array, Array]:
+        """The (2, B) ends of the part above `height`, and which of them lie at that height."""
+        direction = np.array([[1], [-1]], height.dtype)
+
+        def excess(y: Array) -> tuple[Array, Array]:
+            value, slope, _ = density.expand(y)
+            return direction * (value - height), direction * slope
+
+        crosses = (self.foot_heights < height) & (height < self.top_height)
+        rest = jnp.where(height < self.top_height, self.feet, self.top)
+        low = jnp.where(crosses, jnp.minimum(self.feet, self.top), rest)
+        high = jnp.where(crosses, jnp.maximum(self.feet, self.top), rest)
+        reach = jnp.sqrt(2 * abs(self.top_height - height) / (abs(self.bend) + 1e-30))
+        root = find_root(excess, low, high, self.top - direction * reach, density.finest / 10)
+        return jnp.where(crosses, root, rest), crosses
+
+    def mass_above(self, density: _Density, height: Array) -> Array:
+        """(2, B): the mass of that part, and how fast it falls as `height` rises."""
+
+        def measured() -> Array:
+            ends, crosses = self.crossings(density, height)
+            mass = density.mass(*jnp.split(density.inside(ends), 2))
+            fixed, ends = lax.stop_gradient((density, ends))
+            retreat = jnp.exp(height - fixed.tilt(ends)) / abs(fixed.expand(ends)[1])
+            moves = crosses & (fixed.inside(ends) == ends)
+            return jnp.concatenate([mass, jnp.where(moves, retreat, 0).sum(0, keepdims=True)])
+
+        # M components can make M peaks, but dozens seldom make more than a few.
+        is_reached = (height < self.top_height).any()
+        return lax.cond(is_reached, measured, lambda: jnp.zeros_like(self.feet))
 
 
 def highest_density_region(block: Block, level: Array) -> Array:
@@ -118,18 +160,9 @@ def _with_point_masses(
 def _continuous(density: _Density, knots: Array, level: Array, n_components: int) -> Array:
     """The (2, R, B) ends of the region with mass `level`, apart from any point masses."""
     profile = _profile(lax.stop_gradient(density), knots, level)
-
-    def ends_around(n_peaks: int) -> Array:
-        ends = _ends(density, profile, level, n_peaks)
-        return jnp.pad(ends, ((0, 0), (0, n_components - n_peaks), (0, 0)), constant_values=np.nan)
-
-    if len(density.means) > _MOST_SEARCHED:
-        return ends_around(_MOST_PEAKS)
-    # M components can make M peaks, but dozens seldom make more than a few.
-    if n_components > 2 * _FEW_PEAKS:
-        has_few = (profile.holds_peak.sum(0) <= _FEW_PEAKS).all()
-        return lax.cond(has_few, lambda: ends_around(_FEW_PEAKS), lambda: ends_around(n_components))
-    return ends_around(n_components)
+    n_peaks = _MOST_PEAKS if len(density.means) > _MOST_SEARCHED else len(density.means)
+    ends = _ends(density, profile, level, n_peaks)
+    return jnp.pad(ends, ((0, 0), (0, n_components - n_peaks), (0, 0)), constant_values=np.nan)
 
 
 def _log_floor(density: _Density, knots: Array, level: Array) -> Array:
@@ -169,40 +202,21 @@ def _ends(density: _Density, profile: _Profile, level: Array, n_peaks: int) -> A
     fixed = lax.stop_gradient(density)
     peaks, valleys = _landmarks(fixed, profile, n_peaks)
 
-    # The 2R flanks: first those that rise to a peak, then those that fall from one.
-    tops, feet = jnp.concatenate([peaks, peaks]), jnp.concatenate([valleys[:-1], valleys[1:]])
-    direction = np.repeat(np.array([[1], [-1]], peaks.dtype), n_peaks, axis=0)
-    top_heights, _, bends = fixed.expand(tops)
-    foot_heights = fixed.expand(feet)[0]
-
-    def crossings(height: Array) -> tuple[Array, Array]:
-        def excess(y: Array) -> tuple[Array, Array]:
-            value, slope, _ = density.expand(y)
-            return direction * (value - height), direction * slope
-
-        crosses = (foot_heights < height) & (height < top_heights)
-        rest = jnp.where(height < top_heights, feet, tops)
-        low = jnp.where(crosses, jnp.minimum(feet, tops), rest)
-        high = jnp.where(crosses, jnp.maximum(feet, tops), rest)
-        guess = tops - direction * jnp.sqrt(2 * abs(top_heights - height) / (abs(bends) + 1e-30))
-        root = find_root(excess, low, high, guess, fixed.finest / 10)
-        return jnp.where(crosses, root, rest), crosses
+    heights, _, bends = fixed.expand(jnp.concatenate([peaks, valleys]))
+    top_heights, lows = jnp.split(heights, [n_peaks])
+    feet, foot_heights = (jnp.stack([each[:-1], each[1:]], 1) for each in (valleys, lows))
+    hills = _Hill(peaks[:, None], feet, top_heights[:, None], foot_heights, bends[:n_peaks, None])
 
     def shortfall(height: Array) -> tuple[Array, Array]:
-        ends, crosses = crossings(height)
-        mass = density.mass(*jnp.split(density.inside(ends), 2)).sum(0, keepdims=True)
-        ends = lax.stop_gradient(ends)
-        retreat = jnp.exp(height - fixed.tilt(ends)) / abs(fixed.expand(ends)[1])
-        moves = crosses & (fixed.inside(ends) == ends)
-        return level - mass, jnp.where(moves, retreat, 0).sum(0, keepdims=True)
+        totals = each_component(lambda hill: hill.mass_above(density, height), hills).sum(0)
+        return level - totals[:1], totals[1:]
 
     summit = top_heights.max(0, keepdims=True)
     floor = jnp.minimum(_log_floor(fixed, profile.knots, level), summit)
     guess = summit + jnp.log1p(-level)
     height = find_root(shortfall, floor, summit, guess, jnp.full_like(summit, 0.01))
-    ends, crosses = crossings(height)
-    ends = jnp.where(crosses, ends, jnp.nan).reshape(2, n_peaks, level.shape[-1])
-    return jnp.sort(ends, axis=1)  # NaN sorts last
+    ends, crosses = each_component(lambda hill: hill.crossings(density, height), hills)
+    return jnp.sort(jnp.where(crosses, ends, jnp.nan).swapaxes(0, 1), axis=1)  # NaN sorts last
 
 
 def _landmarks(density: _Density, profile: _Profile, count: int) -> tuple[Array, Array]:
