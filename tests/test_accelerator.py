@@ -108,7 +108,7 @@ def test_no_query_loops_over_components(model):
 
 
 def test_rows_on_a_device_never_come_to_the_host(monkeypatch):
-    """`jax.transfer_guard` sees no read of a CPU's arrays, so NumPy is watched instead."""
+    """The guard sees no read of a CPU's arrays, so the reads themselves are watched as well."""
     x, y = (each.astype(np.float32) for each in wave(2**21))
     y[77] = 1e6
     placed = jnp.asarray(x), jnp.asarray(y)
@@ -119,21 +119,28 @@ def test_rows_on_a_device_never_come_to_the_host(monkeypatch):
         p = cemjax.predict(result.model, x)
         return result.objective, p.mean(), p.log_prob(y)
 
-    def watched(array, *args, read=np.asarray, **options):
-        fetched.append(array.size if isinstance(array, jax.Array) else 0)
-        return read(array, *args, **options)
+    def watch(module, name):
+        sizes, read = [], getattr(module, name)
 
-    fetched = []
+        def watched(tree, *args, **options):
+            sizes.extend(a.size for a in jax.tree.leaves(tree) if isinstance(a, jax.Array))
+            return read(tree, *args, **options)
+
+        monkeypatch.setattr(module, name, watched)
+        return sizes
+
     with hardware.forced(PROFILE):
         expected = fit_and_ask(x, y)
         fit_and_ask(*placed)
-        monkeypatch.setattr(np, "asarray", watched)
+        explicit, implicit = watch(jax, "device_get"), watch(np, "asarray")
         tracemalloc.start()
-        found = fit_and_ask(*placed)
+        with jax.transfer_guard_device_to_host("disallow"):
+            found = fit_and_ask(*placed)
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     monkeypatch.undo()
-    assert 0 < max(fetched) < 10_000
+    assert 0 < max(explicit) < 10_000
+    assert implicit == []
     assert peak < y.nbytes / 2
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), found, expected

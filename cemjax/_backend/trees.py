@@ -68,9 +68,11 @@ def in_float64(function: Callable[..., T], *arguments: Any) -> T:
     if is_traced(arguments):
         return function(*jax.tree.map(jnp.asarray, arguments))
     with np.errstate(all="ignore"):
-        return function(*jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), arguments))
+        return function(*jax.tree.map(lambda leaf: leaf.astype(np.float64), readable(arguments)))
 
 
 def readable(tree: T) -> T:
     """Small arrays on the host, where work on them compiles nothing; unless they are traced."""
-    return jax.tree.map(lambda a: a if isinstance(a, jax.core.Tracer) else np.asarray(a), tree)
+    if is_traced(tree):
+        return jax.tree.map(lambda leaf: leaf if is_traced(leaf) else readable(leaf), tree)
+    return jax.tree.map(np.asarray, jax.device_get(tree))  # explicit, so transfer guards allow it

@@ -9,7 +9,7 @@ import numpy as np
 
 from cemjax._backend import xp
 from cemjax._backend.placement import is_opaque
-from cemjax._backend.trees import is_traced
+from cemjax._backend.trees import cast, is_traced, readable
 from cemjax.data.intervals import named_ends, read_ends
 from cemjax.model.noise import Observed
 from cemjax.model.support import Link
@@ -98,8 +98,8 @@ class Data(NamedTuple):
 
     def as_given(self, row: int) -> np.ndarray:
         """(Dx + Dy,), with y in the user's units."""
-        y = np.asarray(self.y[row], np.float64)
-        return np.append(self.x[row], y if self.link is None else self.link.beside(y).seen(y))
+        x, y = cast(readable((self.x[row], self.y[row])), np.float64)
+        return np.append(x, y if self.link is None else self.link.beside(y).seen(y))
 
     def map(self, function: Callable[[Any], Any]) -> Self:
         """With `function` applied to each array that has an entry for each row."""
@@ -178,7 +178,7 @@ def require_valid(data: Data) -> None:
             raise ValueError(f"weights must not be negative, but row {row} is {value}.")
     x, y = data.sides
     for side in (x, y) if data.y_high is None else (x, y, y._replace(values=data.y_high)):
-        if not xp.isfinite(side.values).all():
+        if not readable(xp.isfinite(side.values).all()):
             counted = xp.where(data.present[:, None], side.values, 0)
             is_end = side is not x and data.y_high is not None
             advice = TABLES_TAKE_GAPS * (side is x)
@@ -192,9 +192,10 @@ def require_rows(data: Data) -> None:
     if is_traced(data.arrays):
         return
     require_valid(data)
-    if data.weights is not None and not data.weights.any():
+    largest = 1 if data.weights is None else readable(data.weights.max())
+    if largest == 0:
         raise ValueError("weights are all zero, so there are no rows to fit.")
-    if data.weights is not None and not 1e-25 < data.weights.max() < 1e25:
+    if not 1e-25 < largest < 1e25:
         raise ValueError("weights are too small or too large to add up. Divide them by their mean.")
 
 

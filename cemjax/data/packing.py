@@ -9,6 +9,7 @@ import numpy as np
 
 from cemjax._backend import xp
 from cemjax._backend.placement import is_opaque, stays_on_device
+from cemjax._backend.trees import readable
 from cemjax.data.checks import Data
 from cemjax.data.rows import Rows
 
@@ -26,16 +27,18 @@ def choose_origin(data: Data) -> np.ndarray:
     if data.weights is None:
         rows = np.broadcast_to((fractions * data.n_rows).astype(int), (*shape[:-1], 9))
     else:
-        ranks = (fractions * np.asarray(data.present.sum(-1, keepdims=True))).astype(int)
-        rows = np.asarray(xp.take_along_axis(xp.argsort(~data.present, -1, stable=True), ranks, -1))
-    few = np.concatenate([xp.take_along_axis(a, rows[..., None], -2) for a in data[:2]], -1)
+        ranks = (fractions * readable(data.present.sum(-1, keepdims=True))).astype(int)
+        rows = readable(xp.take_along_axis(xp.argsort(~data.present, -1, stable=True), ranks, -1))
+    few = np.concatenate(
+        readable([xp.take_along_axis(a, rows[..., None], -2) for a in data[:2]]), -1
+    )
     with np.errstate(over="ignore"):
         origin = np.sort(few, -2)[..., 4, :].astype(data.dtype)
     # A column too small for the cast would pass for zeros; a NaN origin marks it as invalid.
     least, seen = np.finfo(data.dtype).tiny / np.finfo(data.dtype).eps, abs(few).max(-2)
     if ((seen > 0) & (seen < least)).any():
         largest = np.concatenate(
-            [xp.where(xp.isnan(array), 0, abs(array)).max(-2) for array in data[:2]], -1
+            readable([xp.where(xp.isnan(array), 0, abs(array)).max(-2) for array in data[:2]]), -1
         )
         origin[(largest > 0) & (largest < least)] = np.nan
     return origin
@@ -49,7 +52,7 @@ def centre(parts: Sequence[Any], origin: Any, capacity: int | None = None) -> An
         joined = jnp.concatenate([_shifted(part, origin) for part in parts], -1)
         return xp.pad(joined, (0, capacity - n_rows)) if capacity > n_rows else joined
 
-    origin = np.asarray(origin)[..., None]
+    origin = readable(origin)[..., None]
     columns = np.empty((*origin.shape[:-1], capacity), origin.dtype)
     filled, stretch = 0, max(256, 2**16 // origin.shape[-2])  # transposing is quick only in cache
     with np.errstate(over="ignore", invalid="ignore"):

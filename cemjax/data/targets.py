@@ -134,7 +134,7 @@ def working(values: Any, link: Link | None, dtype: Any) -> Any:
     """`values` for a link: in float64 on the host, and otherwise in the model's `dtype`."""
     if stays_on_device(values, link):
         return jax.tree.map(lambda each: jnp.asarray(each, dtype), values)
-    return jax.tree.map(lambda each: np.asarray(each, np.float64), values)
+    return jax.tree.map(lambda each: each.astype(np.float64, copy=False), readable(values))
 
 
 @np.errstate(all="ignore")
@@ -151,7 +151,7 @@ def in_latent(data: Data, link: Link | None, span: Any, strict: bool = True) -> 
     y, observed = own.observe(low, None if span is None else high, span)
     is_wrong = xp.isinf(observed.log_jacobian) | (low > high)
     wrong_rows = is_wrong.any(-1) & data.present
-    if strict and not is_traced(wrong_rows) and wrong_rows.any():
+    if strict and not is_traced(wrong_rows) and readable(wrong_rows.any()):
         raise _impossible(data, own, int(wrong_rows.argmax()))
     y = xp.where(is_wrong | xp.isnan(high), np.nan, y)
     observed = cast(observed, data.dtype)

@@ -68,7 +68,7 @@ def run_groups(groups: Iterable[Group], tick: Tick, threaded: bool = True) -> An
     def call(job: tuple[Group, np.ndarray]) -> Any:
         group, share = job
         results = group.run(np.resize(share, group.width), len(share))
-        results = jax.tree.map(lambda leaf: np.asarray(leaf)[: len(share)], results)
+        results = take(readable(results), np.s_[: len(share)])
         tick(len(share))
         return results
 

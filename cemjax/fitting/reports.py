@@ -2,11 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from cemjax._backend import xp
 from cemjax._backend.placement import is_opaque
+from cemjax._backend.trees import readable
 from cemjax._backend.warnings import StrayRowWarning, warn
 from cemjax.data.checks import Data
 from cemjax.preparation.outliers import OutlierLimits
@@ -42,12 +45,12 @@ def _strays(pieces: Iterable[Data], origin: np.ndarray, limits: OutlierLimits) -
     for piece in (piece for piece in pieces if not is_opaque(piece.arrays)):
         columns = labels("x", piece.n_inputs, input_names(piece))
         columns += labels("y", piece.n_outputs, piece.names.y)
-        n_rows, present = n_rows + int(piece.present.sum()), piece.present
+        n_rows, present = n_rows + int(readable(piece.present.sum())), piece.present
         for column, values in enumerate([*piece.x.T, *piece.y.T]):
             is_far = (abs(values - middle[column]) > limits.reach[column]) & present
-            counts[column] += (count := int(is_far.sum()))
+            counts[column] += (count := int(readable(is_far.sum())))
             wanted = min(count, MOST_NAMED + 1 - len(firsts[column]))
-            for row in xp.flatnonzero(is_far)[:wanted].tolist() if wanted else ():
+            for row in _first(is_far, wanted) if wanted else ():
                 number = piece.first_row + row if piece.numbers is None else piece.numbers[row]
                 name = f"{'validation ' * piece.held_out}row {number}"
                 value = piece.as_given(row)[column]
@@ -56,3 +59,9 @@ def _strays(pieces: Iterable[Data], origin: np.ndarray, limits: OutlierLimits) -
         most = [max(10, n_rows / 50)] * piece.n_inputs + [10] * piece.n_outputs
     few = itertools.compress(firsts, counts <= most) if n_rows else ()
     return dict(itertools.chain.from_iterable(few))
+
+
+def _first(mask: Any, count: int) -> list[int]:
+    """The positions of so many true entries. Only they leave the device."""
+    found = jnp.flatnonzero(mask, size=count) if xp.on_device(mask) else np.flatnonzero(mask)
+    return readable(found[:count]).tolist()

@@ -134,7 +134,7 @@ def conclude(
     """Say what the user should know of one fit. `pieces` are read only to name far rows."""
     result = solution.result
     if not is_traced(result):
-        if np.asarray(result.status) == Status.INVALID_INPUT:
+        if readable(result.status) == Status.INVALID_INPUT:
             raise ValueError("x, y and weights must be finite, and some weights positive.")
         report_outliers(pieces, origin, readable(solution.outliers), held_out)
         warn_unless_converged(result.status)

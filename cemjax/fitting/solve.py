@@ -97,8 +97,9 @@ def _drive(setup: Setup, advance: Advance, at_once: int, tick: Tick) -> Iterator
         firsts, states = zip(*in_parallel(begin, range(index, setup.n_runs)[:at_once]))
         n_passes = 0
         while True:
-            tick(-n_passes + (n_passes := sum(int(np.asarray(each.n_passes)) for each in states)))
-            if all(np.asarray(each.status) != RUNNING for each in states):
+            counts, statuses = np.transpose(readable([(s.n_passes, s.status) for s in states]))
+            tick(-n_passes + (n_passes := int(counts.sum())))
+            if RUNNING not in statuses:
                 break
             states = tuple(in_parallel(advance, states))
         yield from map(_run_between, firsts, states)

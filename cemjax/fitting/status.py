@@ -5,6 +5,7 @@ import enum
 import numpy as np
 from jax.typing import ArrayLike
 
+from cemjax._backend.trees import readable
 from cemjax._backend.warnings import ConvergenceWarning, warn
 
 
@@ -52,7 +53,7 @@ _MESSAGES = {
 
 def warn_unless_converged(status: ArrayLike) -> None:
     """Warn once about a fit, or a batch of fits."""
-    codes = np.asarray(status)
+    codes = np.asarray(readable(status))
     if len(failed := np.flatnonzero(codes > Status.STOPPED_EARLY)):
         which = f"{len(failed)} of {codes.size} fits did not converge. Fit {failed[0]}: "
         warn(which * (codes.ndim > 0) + Status(codes.flat[failed[0]]).message, ConvergenceWarning)

@@ -22,6 +22,8 @@ from cemjax.prediction.linked import for_peaks, grid_mode
 _MOST_STARTS = 64
 _MAX_STEPS = 200
 _MOST_GROWTH = 3
+"""Of a step over the one before, so that an ascent seldom leaps a valley."""
+
 _TOLERANCE = 1e-6
 """An ascent ends when a step promises less than this many nats; Newton's method finishes it."""
 
@@ -98,7 +100,7 @@ class _Ascent(NamedTuple):
     step: Array
     stretch: Array
     active: Array
-    count: Array
+    n_steps: Array
 
 
 def _ascend(block: Block, basis: Array, start: Array, active: Array) -> Array:
@@ -110,18 +112,18 @@ def _ascend(block: Block, basis: Array, start: Array, active: Array) -> Array:
         is_kept = last.active & ((height >= last.height) | (last.stretch == 1))
         left = (step * last.step).sum(0) / jnp.square(last.step).sum(0)
         stretch = jnp.fmax(last.stretch / jnp.maximum(1 - left, 1 / _MOST_GROWTH), 1)
-        goes_on = (gain > _TOLERANCE) & ((y != last.y).any(0) | (last.count == 0))
+        goes_on = (gain > _TOLERANCE) & ((y != last.y).any(0) | (last.n_steps == 0))
         return _Ascent(
             jnp.where(is_kept[None], y, last.y),
             jnp.where(is_kept, height, last.height),
             jnp.where(is_kept[None], step, last.step),
             jnp.where(is_kept, stretch, jnp.maximum(last.stretch / _MOST_GROWTH, 1)),
             jnp.where(is_kept, goes_on, last.active),
-            last.count + 1,
+            last.n_steps + 1,
         )
 
     def unfinished(ascent: _Ascent) -> Array:
-        return ascent.active.any() & (ascent.count < _MAX_STEPS)
+        return ascent.active.any() & (ascent.n_steps < _MAX_STEPS)
 
     ones = jnp.ones_like(start[0])
     first = _Ascent(start, ones, jnp.zeros_like(start), ones, active, jnp.zeros((), int))

@@ -15,7 +15,7 @@ from cemjax._backend import hardware, xp
 from cemjax._backend.placement import stays_on_device
 from cemjax._backend.programs import program
 from cemjax._backend.threads import in_parallel
-from cemjax._backend.trees import is_traced
+from cemjax._backend.trees import is_traced, readable
 from cemjax.data.queries import Shape
 from cemjax.model.model import Model, Predictor
 from cemjax.model.padding import Padding
@@ -103,11 +103,11 @@ def evaluate(
     n_calls = profile.n_threads * math.ceil(max(n_rows, 1) / (capacity * size * profile.n_threads))
     share = size * math.ceil(max(n_rows, 1) / (size * n_calls))
 
-    def call(start: int) -> np.ndarray:
+    def call(start: int) -> Any:
         span = range(start, min(start + share, n_rows))
         blocks = jax.tree.map(lambda leaf: _host_blocks(leaf, shape, span, capacity, size), rows)
         n_blocks = max(1, math.ceil(len(span) / size))
-        return np.asarray(answer(blocks, n_blocks))[:n_blocks]
+        return readable(answer(blocks, n_blocks))[:n_blocks]
 
     # Inside a caller's trace a jitted call would be staged even though every argument is known.
     with jax.core.eval_context():
@@ -121,7 +121,7 @@ def _padded(model: Any, rows: QueryRows) -> tuple[Any, QueryRows]:
     padding = Padding.of(model.architecture, math.prod(rows.shape), components=False)
     if padding.padded == padding.own:
         return model, rows
-    x = xp.pad(np.asarray(rows.x), (0, padding.padded.n_inputs - model.n_inputs))
+    x = xp.pad(readable(rows.x), (0, padding.padded.n_inputs - model.n_inputs))
     return padding.widen(model), rows._replace(x=x)
 
 
@@ -169,7 +169,7 @@ def _device_blocks(leaf: Any, shape: Shape, size: int) -> Array:
 
 def _host_blocks(leaf: Any, shape: Shape, span: range, capacity: int, size: int) -> np.ndarray:
     """A span of the rows in `shape`, as (capacity, C, size)."""
-    columns = np.asarray(leaf).reshape(-1, leaf.shape[-1]).T
+    columns = readable(leaf).reshape(-1, leaf.shape[-1]).T
     if columns.shape[1] == 1:
         return np.broadcast_to(columns, (capacity, len(columns), size))
     if leaf.shape[:-1] == shape:

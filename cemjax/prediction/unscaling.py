@@ -11,7 +11,7 @@ import numpy as np
 
 from cemjax._backend import xp
 from cemjax._backend.placement import put_home
-from cemjax._backend.trees import cast, is_traced
+from cemjax._backend.trees import cast, is_traced, readable
 from cemjax.model.support import Link
 from cemjax.model.whitening import Scaling
 
@@ -42,7 +42,7 @@ def seen(values: Any, scaling: Scaling, link: Link | None) -> Any:
     if _can_fetch(values):
         at = link.beside(centre := origin + offset)
         fits = _fits(at.smooth(centre), scale * np.exp(at.log_stretch(centre)))
-        values = values if fits else np.asarray(values)
+        values = values if fits else readable(values)
     if xp.on_device(values):
         origin, offset, scale = cast((origin, offset, scale), dtype)
     is_finite = xp.isfinite(values)
@@ -76,7 +76,7 @@ def _beside(values: Any, scaling: Scaling) -> Scaling:
     shape = (1,) * (values.ndim - 1) + (-1,) * (values.ndim > 0)
     if is_traced(values, scaling):
         return Scaling(*(jnp.reshape(field, shape) for field in scaling))
-    return Scaling(*(np.asarray(field, np.float64).reshape(shape) for field in scaling))  # type: ignore[arg-type]
+    return Scaling(*(field.astype(np.float64).reshape(shape) for field in readable(scaling)))
 
 
 @np.errstate(over="ignore")
@@ -89,7 +89,7 @@ def _rescale(values: Any, unit: Any, offset: Any = 0.0, origin: Any = 0.0) -> An
         return jnp.where(is_finite, rescaled, values)
     shift = origin + offset
     if values.dtype == np.float32 and not _fits(shift, unit) and _can_fetch(values):
-        return np.asarray(values) * unit + shift
+        return readable(values) * unit + shift
     return unitless(values * unit.astype(values.dtype) + np.asarray(shift, values.dtype))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from cemjax._backend import xp
 from cemjax._backend.placement import is_opaque, stays_on_device
-from cemjax._backend.trees import is_traced
+from cemjax._backend.trees import is_traced, readable
 from cemjax.tables.frames import NUMERIC, Table, as_names, as_table, index_of, times_error
 
 TABLES_TAKE_GAPS = " A model that is fitted to a table, such as a DataFrame, takes gaps."
@@ -26,7 +26,9 @@ def describe_entry(index: Sequence[int], names: Sequence[str] | None) -> str:
 
 def first_true(mask: Any) -> list[int] | None:
     """The index of the first true entry, if any. Only that leaves the device."""
-    return list(map(int, np.unravel_index(int(mask.argmax()), mask.shape))) if mask.any() else None
+    if not readable(mask.any()):
+        return None
+    return list(map(int, np.unravel_index(readable(mask.argmax()), mask.shape)))
 
 
 def to_floats(name: str, value: Any) -> Any:
@@ -75,7 +77,7 @@ def _can_stay(value: Any) -> bool:
         return False
     if is_opaque(value) or value.dtype.kind not in "iu":
         return True
-    return max(int(value.max()), -int(value.min())) < 2**24
+    return max(abs(int(end)) for end in readable((value.min(), value.max()))) < 2**24
 
 
 def has_mask(value: Any) -> bool:
@@ -98,6 +100,7 @@ def _to_numpy(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     if isinstance(value, list | tuple) and has_mask(value):  # NumPy would drop the masks
         value = [to_floats(name, each) for each in value]
+    value = readable(value) if isinstance(value, jax.Array) else value
     try:
         array = value if np.ma.isMaskedArray(value) else np.asarray(value)
     except ValueError as error:

@@ -12,6 +12,7 @@ import numpy as np
 
 from cemjax._backend import xp
 from cemjax._backend.placement import is_opaque
+from cemjax._backend.trees import readable
 from cemjax._backend.warnings import UnseenValueWarning, warn
 from cemjax.tables.arrays import (
     TABLES_TAKE_GAPS,
@@ -276,9 +277,12 @@ def _read_array(
 
 def require_encoded(inputs: Columns, indicators: Sequence[int]) -> None:
     """Raise unless `inputs` are finite, with no raw codes in the place of `indicators`."""
-    if not xp.isfinite(inputs.values).all():
+    if not readable(xp.isfinite(inputs.values).all()):
         inputs.require_finite(for_gaps=TABLES_TAKE_GAPS)
-    if indicators and (abs(inputs.values[..., np.array(indicators)] - 0.5) > 0.5).any():
+    if (
+        indicators
+        and readable(abs(inputs.values[..., np.array(indicators)] - 0.5).max(initial=0)) > 0.5
+    ):
         raise ValueError(
             f"{inputs.argument} must be a table, or what model.encode makes of one, where the "
             "indicators of levels and gaps lie in [0, 1]."
