@@ -1,4 +1,4 @@
-"""A picture for some suites: one column of their tables, beside its targets."""
+"""A picture for some suites: one column of their tables."""
 
 from pathlib import Path
 
@@ -9,29 +9,26 @@ PLOTS = {
     "convergence": ("Speed-up", "Time to reach the same likelihood"),
     "queries": ("Speed-up", "Queries on the same mixture"),
 }
-"""By suite: the heading of a column of judged ratios, and a caption."""
+"""By suite: the heading of a column of ratios, and a caption."""
 
 
 def draw(suite: str, record: Record, path: Path) -> str | None:
     """Save the suite's plot and return its caption, if it has one."""
     heading, caption = PLOTS.get(suite, ("", ""))
-    rows = [row for row in record.rows if isinstance(row.cells.get(heading), dict)]
+    rows = [row for row in record.rows if row.cells.get(heading) is not None]
     if not rows:
         return None
     from matplotlib.figure import Figure
 
-    cells, places = [row.cells[heading] for row in rows], range(len(rows))
+    values, places = [row.cells[heading] for row in rows], range(len(rows))
     figure = Figure((7.5, 1.3 + 0.32 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    values = [each["value"] for each in cells]
-    colors = ["tab:blue" if each["met"] else "tab:orange" for each in cells]
-    bars = axes.barh(places, [(value or 1) - 1 for value in values], 0.6, left=1, color=colors)
+    bars = axes.barh(places, [(value or 1) - 1 for value in values], 0.6, left=1)
     axes.bar_label(
         bars, [f"{value:,.1f}x" if value else "not reached" for value in values], padding=4
     )
-    axes.scatter([each["least"] for each in cells], places, 250, "black", marker="|")
     axes.set_yticks(places, [row.label for row in rows])
-    axes.set(xscale="log", xlabel=f"{heading} (black marks are targets)", title=caption)
+    axes.set(xscale="log", xlabel=heading, title=caption)
     axes.margins(x=0.15)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

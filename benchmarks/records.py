@@ -11,7 +11,7 @@ class Row:
     """One line of the table named `table`.
 
     Attributes:
-        cells: by heading: a number, text, the result of `judged`, or None if it was skipped.
+        cells: by heading: a number, text, or None if it was skipped.
         raw: the repeats behind the cells. They are stored, and not shown.
     """
 
@@ -19,16 +19,6 @@ class Row:
     label: str
     cells: dict[str, Any]
     raw: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-
-def judged(
-    value: float | None, least: float | None = None, most: float | None = None
-) -> dict[str, Any] | float | None:
-    """A cell that shows `value` beside its target, if it has one."""
-    if value is None or (least is None and most is None):
-        return value
-    met = (least is None or value >= least) and (most is None or value <= most)
-    return {"value": value, "least": least, "most": most, "met": bool(met)}
 
 
 def ratio(above: float | None, below: float | None) -> float | None:

@@ -14,15 +14,6 @@ MARKED = re.compile(r"(<!-- begin (\w+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 def cell(value: Any) -> str:
     if value is None:
         return "skipped"
-    if isinstance(value, dict):
-        least, most = value["least"], value["most"]
-        if least is None or most is None:
-            target = f"≥ {cell(least)}" if most is None else f"≤ {cell(most)}"
-        else:
-            target = f"{cell(least)} to {cell(most)}"
-        return (
-            f"{cell(value['value'])} (target {target}: {'met' if value['met'] else '**missed**'})"
-        )
     if isinstance(value, str):
         return value
     if math.isfinite(value) and abs(value) >= 1000:

@@ -1,5 +1,6 @@
 """Each way to fit, as a function from x, y and weights to a model."""
 
+import contextlib
 from unittest import mock
 
 import numpy as np
@@ -10,18 +11,25 @@ from cemjax.trend import model as trend
 from cemjax.trend import smooth
 
 
+@contextlib.contextmanager
+def coarse_trend():
+    """One that takes a seventh of the time, for tests that are about something else."""
+    with (
+        mock.patch.multiple(trend, BLOCK_ROWS=192, N_LOCAL_BLOCKS=4),
+        mock.patch.object(smooth, "MOST_CENTRES", 256),
+    ):
+        yield
+
+
 def fitter_of(way, size, effort=0.15):
+    @coarse_trend()
     def fit(x, y, weights=None):
         if way == "fit":
             return cemjax.fit(0, x, y, size, weights=weights).model
         if way == "regressor":
             return CEMRegressor(size, 0).fit(x, y, weights).model_
         if way == "ensemble":
-            with (  # a coarse trend, in a seventh of the time
-                mock.patch.multiple(trend, BLOCK_ROWS=192, N_LOCAL_BLOCKS=4),
-                mock.patch.object(smooth, "MOST_CENTRES", 256),
-            ):
-                return cemjax.fit_ensemble(0, x, y, weights=weights, effort=effort).model
+            return cemjax.fit_ensemble(0, x, y, weights=weights, effort=effort).model
         weights = np.ones(len(y)) if weights is None else weights
         if way == "many":
             return cemjax.fit_many(0, [x], [y], size, weights=[weights])[0].model

@@ -10,7 +10,7 @@ from scipy.stats import norm
 
 from benchmarks import contenders, datasets, forests, network, peers, render, runner, survival
 from benchmarks.__main__ import parse
-from benchmarks.records import Record, Row, judged, ratio
+from benchmarks.records import Record, Row, ratio
 from benchmarks.settings import PUBLISHED, ROOT, Settings, Skipped
 from benchmarks.suites import SUITES, raw_tables
 from benchmarks.timing import interleave
@@ -35,33 +35,27 @@ def test_contenders_take_turns_and_first_calls_are_kept_apart():
 def test_a_missing_peer_is_shown_as_skipped(monkeypatch):
     monkeypatch.setitem(sys.modules, "gmmx", None)
     timings = interleave({"ours": int, "gmmx": peers.gmmx_iterations(np.eye(2), 1)}, 1)
-    speed_up = judged(ratio(timings["gmmx"].median(), timings["ours"].median()), 5)
+    speed_up = ratio(timings["gmmx"].median(), timings["ours"].median())
     assert render.cell(speed_up) == "skipped"
 
 
 @pytest.mark.parametrize(
     ("value", "text"),
-    [
-        (judged(7.25, 5), "7.25 (target ≥ 5: met)"),
-        (judged(41, most=40), "41 (target ≤ 40: **missed**)"),
-        (judged(95, 87, 93), "95 (target 87 to 93: **missed**)"),
-        (judged(np.nan, 0), "nan (target ≥ 0: **missed**)"),
-        (judged(12345.6), "12,346"),
-    ],
+    [(7.25349, "7.253"), (0.012345, "0.0123"), (np.nan, "nan"), (12345.6, "12,346")],
 )
-def test_a_figure_stands_beside_its_target(value, text):
+def test_a_figure_is_rounded_but_never_hidden(value, text):
     assert render.cell(value) == text
 
 
 def test_rendering_rewrites_only_what_is_between_markers(tmp_path):
-    row = Row("Query", "Means", {"Speed-up": judged(np.float32(3), 15)}, {"warm": np.ones(2)})
+    row = Row("Query", "Means", {"Speed-up": np.float32(3)}, {"warm": np.ones(2)})
     Record(ENVIRONMENT, [row]).save(tmp_path / "queries.json")
     page = tmp_path / "benchmarks.md"
     parts = [f"<!-- begin {name} -->\nstale\n<!-- end {name} -->\n" for name in ("queries", "gpu")]
     page.write_text("Prose.\n".join(parts))
     render.publish(tmp_path, tmp_path)
     text = page.read_text("utf-8")
-    assert "| Means | 3 (target ≥ 15: **missed**) |" in text
+    assert "| Means | 3 |" in text
     assert "Prose.\n<!-- begin gpu -->\nNot measured.\n" in text
     assert "stale" not in text
     assert (tmp_path / "images" / "benchmark_queries.png").exists()

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from fitters import FITTERS, fitter_of
+from fitters import FITTERS, coarse_trend, fitter_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -107,6 +107,7 @@ def test_repeated_outputs(prior, method):
     assert np.sqrt(np.mean(errors**2)) < 0.25
 
 
+@coarse_trend()
 def test_rare_levels_and_collinear_columns(base, rng):
     def widened(x, levels):
         return np.column_stack([x, x @ [1, 2], np.eye(5)[levels]])
@@ -149,6 +150,7 @@ def test_fewer_rows_than_columns_or_components(n_rows, rng):
 
 
 @pytest.mark.parametrize("skewed", ["x", "y", "x-linear"])
+@coarse_trend()
 def test_an_ensemble_on_log_normal_data_is_no_worse_than_a_line(skewed, rng):
     z, noise = rng.normal(size=(6000, 2)), 0.5 * rng.normal(size=6000)
     x = z if skewed == "y" else np.exp(1.5 * z)
@@ -177,6 +179,7 @@ def test_gradients_of_many_decades_do_not_break_the_steps():
     assert max(fit.status for fit in fits) < cemjax.Status.NUMERICAL_FAILURE
 
 
+@coarse_trend()
 def test_an_ensemble_keeps_the_precision_of_a_line_over_many_decades(rng):
     x, y = many_decades(rng)
     inside = (x[2000:] < x[:2000].max(0) / 10).all(1)

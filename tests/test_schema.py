@@ -8,6 +8,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from fitters import coarse_trend
 from samples import unconverged
 
 import cemjax
@@ -205,6 +206,7 @@ def test_a_part_reads_all_the_levels_of_a_column_that_it_names():
     assert model.gates.coefficients.shape == (3, 4)
 
 
+@coarse_trend()
 def test_an_ensemble_takes_the_table_as_it_comes(tmp_path):
     regressor = CEMRegressor(random_state=0, effort=0.15).fit(FRAME, np.exp(Y))
     assert regressor.log_likelihood(TEST, np.exp(Y_TEST)) + Y_TEST.mean() > BEST - 0.08
@@ -214,6 +216,7 @@ def test_an_ensemble_takes_the_table_as_it_comes(tmp_path):
     np.testing.assert_array_equal(means(loaded, TEST), means(regressor.model_, TEST))
 
 
+@coarse_trend()
 def test_only_an_ensemble_takes_gaps_in_an_array():
     x, test = FRAME.age.to_numpy(), TEST.age.to_numpy()
     with pytest.raises(ValueError, match=r"is NaN or missing\. A model that is fitted to a table"):

@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from fitters import coarse_trend
 from samples import score, wave
 from sklearn import config_context
 from sklearn.base import clone
@@ -72,6 +73,7 @@ def test_grid_search_weights_the_scores(routing, several):
     assert scorer(fitted, X[test], Y[test], weights[test]) == pytest.approx(expected)
 
 
+@coarse_trend()
 def test_the_default_is_an_ensemble():
     regressor = CEMRegressor(random_state=0, effort=0.15).fit(X, Y)
     assert isinstance(regressor.model_, cemjax.Ensemble)

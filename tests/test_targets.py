@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from fitters import FITTERS
+from fitters import FITTERS, coarse_trend
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import score, unconverged, wave
@@ -297,6 +297,7 @@ def test_a_heap_does_not_blur_the_other_rows(way, rng):
     assert abs(p.quantile(0.05)).max() < (1 if way == "fit" else 1e-9)
 
 
+@coarse_trend()
 def test_an_ensemble_finds_bounds_and_skew_unasked(rng):
     y = np.exp(0.5 * X[:, 0] + 1.4 * rng.normal(size=2000))
     result = cemjax.fit_ensemble(0, X, y, effort=0.15)
@@ -313,6 +314,7 @@ def test_an_ensemble_finds_bounds_and_skew_unasked(rng):
     assert model.support == Support(0, 1)
 
 
+@coarse_trend()
 def test_an_ensemble_takes_censored_rows():
     y = censored(np.exp(LATENT), 3)
     model = cemjax.fit_ensemble(0, X, y, effort=0.15).model

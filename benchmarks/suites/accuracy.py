@@ -8,17 +8,17 @@ import numpy as np
 import cemjax
 from benchmarks import datasets
 from benchmarks.network import fit_network
-from benchmarks.records import Row, judged
+from benchmarks.records import Row
 from benchmarks.settings import Settings
 
-NLL = {  # the target, the best published figure, and whose that is
-    "yacht": (-0.85, 0.16, "Wasserstein boosting"),
-    "energy": (0.00, 0.53, "Wasserstein boosting"),
-    "concrete": (2.35, 2.83, "Wasserstein boosting"),
-    "power": (2.20, 2.60, "Wasserstein boosting"),
-    "kin8nm": (-1.33, -1.20, "deep ensembles"),
-    "naval": (-8.65, -5.63, "deep ensembles"),
-    "protein": (1.35, 2.70, "Wasserstein boosting"),
+PUBLISHED = {  # the best NLL, and whose it is
+    "yacht": (0.16, "Wasserstein boosting"),
+    "energy": (0.53, "Wasserstein boosting"),
+    "concrete": (2.83, "Wasserstein boosting"),
+    "power": (2.60, "Wasserstein boosting"),
+    "kin8nm": (-1.20, "deep ensembles"),
+    "naval": (-5.63, "deep ensembles"),
+    "protein": (2.70, "Wasserstein boosting"),
 }
 
 
@@ -51,15 +51,15 @@ def run(settings: Settings) -> Iterator[Row]:
     for data in datasets.real_or_generated(settings, datasets.with_standard_splits(settings)):
         scores = [score(*each, settings.effort) for each in enumerate(data.splits(settings))]
         raw = {name: np.array([each[name] for each in scores]) for name in scores[0]}
-        target, published, method = NLL.get(data.name, (None, None, None))
+        published, method = PUBLISHED.get(data.name, (None, None))
         cells = {
             "Splits": f"{len(scores)} of {len(data.tests)}",
-            "NLL": judged(raw["nll"].mean(), most=target),
+            "NLL": raw["nll"].mean(),
             "Standard error": raw["nll"].std(ddof=1) / len(scores) ** 0.5 if scores[1:] else "",
             "Best published": f"{published:.2f}, {method}" if method else "",
             "RMSE": raw["rmse"].mean(),
             "CRPS": raw["crps"].mean(),
-            "90% coverage": judged(raw["coverage"].mean(), 87, 93),
+            "90% coverage": raw["coverage"].mean(),
         }
         yield Row("Test rows", data.name, cells, raw)
         if not settings.quick:

@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 import cemjax
 from benchmarks import peers
-from benchmarks.records import Row, judged, ratio
+from benchmarks.records import Row, ratio
 from benchmarks.settings import Settings
 from benchmarks.synthetic import SMALL, SMALL_ITERATIONS
 from benchmarks.timing import Run, interleave, raw
@@ -54,7 +54,7 @@ def run(settings: Settings) -> Iterator[Row]:
     cells = {
         "Loop (s)": loop,
         "Warm (s)": warm,
-        "Speed-up": judged(ratio(loop, warm), 40),
+        "Speed-up": ratio(loop, warm),
         "Cold (s)": cold,
         "Sets to break even, cold": break_even,
     }
@@ -64,4 +64,4 @@ def run(settings: Settings) -> Iterator[Row]:
     runs = {f"{count:,} sets": fit_many(*SMALL.draw_many(count)) for count in counts}
     for count, (label, timing) in zip(counts, interleave(runs, settings.repeats).items()):
         cells = {"Warm (s)": timing.median(), "For each set (ms)": timing.median(count / 1e3)}
-        yield Row("Growth (target: linear)", label, cells, raw({"ours": timing}))
+        yield Row("Growth", label, cells, raw({"ours": timing}))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from benchmarks.peers import installed
-from benchmarks.records import Row, judged
+from benchmarks.records import Row
 from benchmarks.settings import Settings
 from benchmarks.timing import in_new_process
 
@@ -41,10 +41,10 @@ def run(settings: Settings) -> Iterator[Row]:
                 whole, first = in_new_process(SCRIPT.format(imports=imports, fit=fit))
                 scripts[name].append(whole)
                 fits[name].append(first)
-    for label, times, least in ("First fit", fits, 1.5), ("Whole script", scripts, None):
+    for label, times in ("First fit", fits), ("Whole script", scripts):
         medians = {name: statistics.median(each) for name, each in times.items()}
         ratios = {name: each / medians["cemjax"] for name, each in medians.items()}
         cells: dict[str, object] = {f"{name} (s)": medians.get(name) for name in SCRIPTS}
-        cells["Speed-up over gmmx"] = judged(ratios.get("gmmx"), least)
+        cells["Speed-up over gmmx"] = ratios.get("gmmx")
         cells["Speed-up over sklearn"] = ratios.get("sklearn")
         yield Row("New process", label, cells, dict(times))

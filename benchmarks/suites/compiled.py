@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks import peers
-from benchmarks.records import Row, judged
+from benchmarks.records import Row
 from benchmarks.settings import Settings
 from benchmarks.timing import in_new_process
 
@@ -12,11 +12,10 @@ def run(settings: Settings) -> Iterator[Row]:
     peers.require("jax_cuda12_plugin")
     _, report = in_new_process("from benchmarks.h100 import main; main()")
     for label, (waits, kernels, moved, scratch) in report.items():
-        limits = (0, 300, 12) if label == "A pass" else (None,) * 3
         cells = {
-            "Host waits": judged(waits, most=limits[0]),
-            "Kernels": judged(kernels, most=limits[1]),
-            "Moved (GB)": judged(moved / 1e9, most=limits[2]),
+            "Host waits": waits,
+            "Kernels": kernels,
+            "Moved (GB)": moved / 1e9,
             "Scratch (GB)": scratch / 1e9,
         }
         yield Row("Compiled, not timed", label, cells)

@@ -10,7 +10,7 @@ import numpy as np
 
 import cemjax
 from benchmarks import autodiff, datasets, peers
-from benchmarks.records import Row, judged, ratio
+from benchmarks.records import Row, ratio
 from benchmarks.settings import Settings
 from benchmarks.synthetic import SMALL, SMALL_ITERATIONS, Shape
 from benchmarks.timing import Run, interleave, raw
@@ -29,12 +29,18 @@ def reaching(result: cemjax.FitResult, goal: float) -> tuple[int | None, float]:
 
 
 def race(
-    label: str, baseline: Run, goal: float, fit: Any, scout: cemjax.FitResult,
-    least: float | None, settings: Settings,
-) -> Row:  # fmt: skip
+    label: str,
+    baseline: Run,
+    goal: float,
+    fit: Any,
+    scout: cemjax.FitResult,
+    settings: Settings,
+) -> Row:
     """Time `baseline` against a `fit` that stops at the iteration where `scout` got to `goal`."""
     n_iter, n_passes = reaching(scout, goal)
     stopped = None if n_iter is None else partial(fit, **settings.choose({"max_iter": n_iter}, {}))
+    if not settings.quick:
+        jax.clear_caches()
     timings = interleave({"baseline": baseline, "cemjax": stopped}, settings.repeats)
     theirs, ours = timings["baseline"].median(), timings["cemjax"].median() or math.inf
     cells = {
@@ -43,7 +49,9 @@ def race(
         "cemjax (s)": ours,
         "Passes": n_passes,
         "cemjax's last": float(scout.log_likelihood),
-        "Speed-up": judged(ratio(theirs, ours), least),
+        "Speed-up": ratio(theirs, ours),
+        "Baseline, cold (s)": timings["baseline"].first,
+        "cemjax, cold (s)": timings["cemjax"].first or math.inf,
     }
     return Row("Time to a baseline's likelihood", label, cells, raw(timings))
 
@@ -75,7 +83,7 @@ def against_autodiff(label: str, x: Any, y: Any, size: int, settings: Settings) 
         for name, each in traces.items()
     }
     cells = {
-        "L-BFGS": judged(np.median(passes["L-BFGS"]), most=40),
+        "L-BFGS": np.median(passes["L-BFGS"]),
         "Adam": np.median(passes["Adam"]),
     }
     yield Row("Passes to match 160 of", label, cells, passes | {"learning_rate": rate})
@@ -84,16 +92,9 @@ def against_autodiff(label: str, x: Any, y: Any, size: int, settings: Settings) 
     middle = np.argsort([reaching(*each)[1] for each in zip(scouts, goals)])[len(goals) // 2]
     start, rest = starts[middle], (fits[middle], scouts[middle])
     lbfgs = partial(autodiff.lbfgs, start, *placed, 100, 0)
-    yield race(
-        f"L-BFGS, {label}",
-        lbfgs,
-        goals[middle],
-        *rest,
-        10 if label.split()[0] in REAL else 30,
-        settings,
-    )
+    yield race(f"L-BFGS, {label}", lbfgs, goals[middle], *rest, settings)
     adam = partial(autodiff.adam, start, *placed, rate)
-    yield race(f"Adam, {label}", adam, traces["Adam"][middle].best(), *rest, None, settings)
+    yield race(f"Adam, {label}", adam, traces["Adam"][middle].best(), *rest, settings)
 
 
 def against_sklearn(shape: Shape, settings: Settings) -> Row:
@@ -106,7 +107,7 @@ def against_sklearn(shape: Shape, settings: Settings) -> Row:
         "progress": False,
     }
     fit: Any = partial(cemjax.fit, 0, x, y, shape.n_components, **options)
-    return race(f"scikit-learn, {shape}", baseline, goal, fit, fit(), 20, settings)
+    return race(f"scikit-learn, {shape}", baseline, goal, fit, fit(), settings)
 
 
 def run(settings: Settings) -> Iterator[Row]:

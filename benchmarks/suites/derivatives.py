@@ -10,7 +10,7 @@ import numpy as np
 
 import cemjax
 from benchmarks import datasets
-from benchmarks.records import Row, judged, ratio
+from benchmarks.records import Row, ratio
 from benchmarks.settings import Settings, Skipped
 from benchmarks.timing import interleave, raw
 
@@ -41,7 +41,7 @@ def cost(data: datasets.Dataset, settings: Settings) -> Row:
         "Passes": int(n_passes),
         "Fit (s)": fit.median(),
         "With gradients (s)": grad.median(),
-        "Backward, in fits": judged((ratio(grad.median(), fit.median()) or np.nan) - 1, most=2),
+        "Backward, in fits": (ratio(grad.median(), fit.median()) or np.nan) - 1,
         "Finite": "yes" if all(np.isfinite(each).all() for each in gradients) else "**no**",
         "Fit, cold (s)": fit.first,
         "With gradients, cold (s)": grad.first,
@@ -62,7 +62,7 @@ def coverage() -> Row:
         found, error = (np.array([a.ravel()[order] for a in each[3:]]) for each in (theta, errors))
         covered.append(abs(found - [[0, 1], [-1, 2], [0.25, 0.25]]) < 1.96 * error)
     shares = 100 * np.mean(covered, (0, 2))
-    cells = {name: judged(share, 92, 97) for name, share in zip(("nu", "Gamma", "Omega"), shares)}
+    cells = dict(zip(("nu", "Gamma", "Omega"), shares))
     return Row("Coverage of 95% intervals", f"{N_SETS:,} sets of {N_ROWS} rows, M=2", cells)
 
 

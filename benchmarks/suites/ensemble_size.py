@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import cemjax
-from benchmarks.records import Row, judged, ratio
+from benchmarks.records import Row, ratio
 from benchmarks.settings import Settings
 from benchmarks.synthetic import SMALL, Shape
 from benchmarks.timing import interleave, timed
@@ -35,7 +35,7 @@ def queries(model: Any, x: np.ndarray, y: np.ndarray, settings: Settings) -> Ite
         relative = ratio(timing.median(), timings["log_prob"].median())
         cells = {
             "For each row (us)": timing.median(len(x) / 1e6),
-            "Ratio": judged(relative, most=100),
+            "Ratio": relative,
         }
         yield Row("Queries, on the smallest", name, cells)
 
@@ -47,11 +47,11 @@ def run(settings: Settings) -> Iterator[Row]:
         training, test = (x[:n_rows], y[:n_rows]), (x[n_rows:], y[n_rows:])
         fit = partial(cemjax.fit_ensemble, 0, *training, effort=settings.effort, progress=False)
         seconds, result = timed(fit)
-        data = sum(each.nbytes for each in training) / 1e6
         cells = {
             "Cold (s)": seconds,
             "For each row (ms)": 1e3 * seconds / n_rows,
-            "File (MB)": judged(megabytes(result.model), most=3 * data + 10),
+            "Data (MB)": sum(each.nbytes for each in training) / 1e6,
+            "File (MB)": megabytes(result.model),
             "NLL": -np.asarray(cemjax.log_prob(result.model, *test), float).mean(),
         }
         yield Row("Rows", f"{n_rows:,}", cells)

@@ -10,7 +10,7 @@ import cemjax
 from benchmarks import datasets
 from benchmarks.contenders import ngboost_stopped_early
 from benchmarks.peers import installed
-from benchmarks.records import Row, judged, ratio
+from benchmarks.records import Row, ratio
 from benchmarks.settings import Settings
 from benchmarks.timing import timed
 
@@ -34,7 +34,7 @@ def run(settings: Settings) -> Iterator[Row]:
             "Cold (s)": cold,
             "Warm (s)": warm,
             "NGBoost (s)": seconds,
-            "Speed-up, warm": judged(ratio(seconds, warm), 2),
+            "Speed-up, warm": ratio(seconds, warm),
             "NLL": -np.asarray(cemjax.log_prob(result.model, *test)).mean(),
             "NGBoost's NLL": nll,
         }

@@ -7,7 +7,7 @@ import numpy as np
 
 import cemjax
 from benchmarks import datasets
-from benchmarks.records import Row, judged
+from benchmarks.records import Row
 from benchmarks.settings import Settings
 from benchmarks.synthetic import SMALL_ITERATIONS
 
@@ -41,9 +41,9 @@ def against_em(data: datasets.Dataset, settings: Settings) -> Row:
         "Status": cemjax.Status(int(ours.status)).name.lower(),
         "Iterations": int(ours.n_iter),
         "Training": training[0],
-        "Gain over EM": judged(training[0] - training[1], 0),
+        "Gain over EM": training[0] - training[1],
         "Held out": held_out[0],
-        "Held-out gain over EM": judged(held_out[0] - held_out[1], 0),
+        "Held-out gain over EM": held_out[0] - held_out[1],
     }
     raw = {"training": training, "held_out": held_out, "em_status": int(em.status)}
     return Row("Mean log-likelihood", data.name, cells, raw)

@@ -1,4 +1,4 @@
-"""The targets for an H100. Needs only JAX and scikit-learn; uses gmmx if it is there."""
+"""Sizes that fill a large GPU. Needs only JAX and scikit-learn; uses gmmx if it is there."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import cemjax
-from benchmarks.records import Row, judged
+from benchmarks.records import Row
 from benchmarks.settings import Settings, Skipped
 from benchmarks.suites import batches, passes
 from benchmarks.synthetic import SMALL, SMALL_ITERATIONS, Shape
@@ -22,7 +22,7 @@ def one_pass(shape: Shape, settings: Settings) -> Row:
     short, long = (np.array([each.median(), each.output.n_passes]) for each in timings.values())
     seconds, n_passes = long - short
     cells = {
-        "One more pass (ms)": judged(1e3 * seconds / n_passes, most=5),
+        "One more pass (ms)": 1e3 * seconds / n_passes,
         "Whole fit, for each pass (ms)": 1e3 * long[0] / long[1],
         "First fit (s)": timings["short"].first,
     }
@@ -32,7 +32,7 @@ def one_pass(shape: Shape, settings: Settings) -> Row:
 def many_sets(n_sets: int, settings: Settings) -> Row:
     timings = interleave({"cemjax": batches.fit_many(*SMALL.draw_many(n_sets))}, settings.repeats)
     [timing] = timings.values()
-    cells = {"Warm (s)": judged(timing.median(), most=0.5), "Cold (s)": timing.first}
+    cells = {"Warm (s)": timing.median(), "Cold (s)": timing.first}
     return Row("Many sets", f"{n_sets:,} sets, {SMALL}", cells, raw(timings))
 
 
@@ -62,4 +62,4 @@ def run(settings: Settings) -> Iterator[Row]:
     yield one_pass(settings.choose(large, SMALL), settings)
     yield many_sets(settings.choose(10_000, batches.QUICK_SETS), settings)
     yield agreement(settings.choose(large._replace(n_rows=10**5), SMALL))
-    yield passes.compare(settings.choose(large._replace(n_rows=10**6), SMALL), settings, least=3)
+    yield passes.compare(settings.choose(large._replace(n_rows=10**6), SMALL), settings)

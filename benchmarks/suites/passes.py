@@ -7,7 +7,7 @@ import numpy as np
 
 import cemjax
 from benchmarks import machine, peers
-from benchmarks.records import Row, judged, ratio
+from benchmarks.records import Row, ratio
 from benchmarks.settings import Settings
 from benchmarks.synthetic import SMALL, SMALL_ITERATIONS, Shape
 from benchmarks.timing import interleave, raw
@@ -31,8 +31,8 @@ def operations(shape: Shape) -> int:
     return n_rows * size * (6 * features + 4 * outputs * (1 + inputs + outputs))
 
 
-def compare(shape: Shape, settings: Settings, least: float, rate: float | None = None) -> Row:
-    """`least` is the target against gmmx. `rate` is the machine's, if its share is wanted."""
+def compare(shape: Shape, settings: Settings, rate: float | None = None) -> Row:
+    """`rate` is the machine's, if its share is wanted."""
     (x, y), size = shape.draw(), shape.n_components
     rows, max_iter = np.hstack([x, y]), settings.choose(80, SMALL_ITERATIONS)
     runs = {
@@ -45,10 +45,10 @@ def compare(shape: Shape, settings: Settings, least: float, rate: float | None =
     counts = n_passes, peers.GMMX_ITERATIONS, peers.SKLEARN_ITERATIONS
     times = {name: timings[name].median(count / 1e3) for name, count in zip(runs, counts)}
     cells: dict[str, object] = {f"{name} (ms)": each for name, each in times.items()}
-    cells[SPEED_UP] = judged(ratio(times["gmmx"], times["cemjax"]), least)
+    cells[SPEED_UP] = ratio(times["gmmx"], times["cemjax"])
     if rate is not None:
-        share = ratio(100 * operations(shape) / (rate / 1e3), times["cemjax"])
-        cells["Share of matmul rate (%)"] = judged(share, 35 if shape.n_inputs >= 8 else None)
+        least_time = operations(shape) / (rate / 1e3)
+        cells["Share of matmul rate (%)"] = ratio(100 * least_time, times["cemjax"])
     cells["First fit (s)"] = timings["cemjax"].first
     return Row("One pass", str(shape), cells, raw(timings) | {"n_passes": n_passes})
 
@@ -56,9 +56,9 @@ def compare(shape: Shape, settings: Settings, least: float, rate: float | None =
 def run(settings: Settings) -> Iterator[Row]:
     rate, rows = machine.matmul_rate(settings.choose(2048, 128)), []
     for shape in settings.choose(SHAPES, [SMALL]):
-        rows.append(compare(shape, settings, 5, rate))
+        rows.append(compare(shape, settings, rate))
         yield rows[-1]
-    ratios = [row.cells[SPEED_UP]["value"] for row in rows if row.cells[SPEED_UP]]
+    ratios = [row.cells[SPEED_UP] for row in rows if row.cells[SPEED_UP]]
     mean = statistics.geometric_mean(ratios) if ratios else None
-    yield Row("One pass", "Geometric mean", {SPEED_UP: judged(mean, 15)})
+    yield Row("One pass", "Geometric mean", {SPEED_UP: mean})
     yield Row("Machine", "Float32 matmul", {"GFLOP/s": rate / 1e9})

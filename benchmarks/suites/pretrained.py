@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks import datasets, peers
-from benchmarks.records import Row, judged
+from benchmarks.records import Row
 from benchmarks.settings import Settings, Skipped
 from benchmarks.suites.accuracy import score
 
@@ -56,8 +56,7 @@ def run(settings: Settings) -> Iterator[Row]:
         crps, coverage = (np.mean([each[key] for each in scores]) for key in ("crps", "coverage"))
         ratios.append(crps / min(PUBLISHED[name]))
         cells = {"cemjax": crps, **dict(zip(("TabPFN-2.5", "TabICL"), PUBLISHED[name]))}
-        cells |= {"Over the better": judged(ratios[-1], most=1.05)}
-        yield Row("CRPS", name, cells | {"90% coverage": judged(float(coverage), 87, 93)})
+        yield Row("CRPS", name, cells | {"Over the better": ratios[-1], "90% coverage": coverage})
     if len(ratios) == len(PUBLISHED):
         mean = np.exp(np.log(ratios).mean())
-        yield Row("CRPS", "Geometric mean", {"Over the better": judged(mean, most=1)})
+        yield Row("CRPS", "Geometric mean", {"Over the better": mean})

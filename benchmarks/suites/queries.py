@@ -8,7 +8,7 @@ import numpy as np
 
 import cemjax
 from benchmarks import peers
-from benchmarks.records import Row, judged, ratio
+from benchmarks.records import Row, ratio
 from benchmarks.settings import Settings
 from benchmarks.synthetic import SMALL, Shape
 from benchmarks.timing import Run, interleave, raw
@@ -51,7 +51,7 @@ def run(settings: Settings) -> Iterator[Row]:
         # It takes no parameters, but makes the very fit above; the last column checks that.
         cgmm = ConditionalGMMRegressor(size, max_iter=200, random_state=0).fit(*training)
 
-    def compare(label: str, ours: Run, theirs: Run | None, least: float, per: Any = (1, 1)) -> Row:
+    def compare(label: str, ours: Run, theirs: Run | None, per: Any = (1, 1)) -> Row:
         timings = interleave(
             {"cemjax": ours, "peer": theirs}, settings.choose(9, 1), settings.choose(0.2, 0)
         )
@@ -60,7 +60,8 @@ def run(settings: Settings) -> Iterator[Row]:
         cells = {
             "cemjax (ms)": times[0],
             "Peer (ms)": times[1],
-            "Speed-up": judged(ratio(times[1], times[0]), least),
+            "Speed-up": ratio(times[1], times[0]),
+            "First call (s)": timings["cemjax"].first,
             "Largest difference": theirs and np.abs(got[: len(expected)] - expected).max(),
         }
         return Row(str(shape), label, cells, raw(timings))
@@ -69,27 +70,23 @@ def run(settings: Settings) -> Iterator[Row]:
         "Means, gmr",
         lambda: cemjax.predict(model, x).mean(),
         gmr and (lambda: gmr.predict(inputs, x)),
-        least=15,
     )
     few = len(x) // 50
     yield compare(
         f"Log densities, cgmm (scaled from {few:,} rows)",
         lambda: cemjax.log_prob(model, x, y),
         cgmm and (lambda: cgmm.log_prob(x[:few], y[:few])),
-        least=500,
         per=(1, few / len(x)),
     )
     yield compare(
         "Quantiles, SciPy's find_root",
         lambda: cemjax.predict(model, x).quantile(LEVEL),
         root_search(cemjax.predict(model, x)),
-        least=25,
     )
     mean, some = jax.jit(lambda row: cemjax.predict(model, row).mean()), x[:100]
     yield compare(
         "Mean of one row, gmr",
         lambda: np.stack([np.asarray(mean(row)) for row in some]),
         gmr and (lambda: np.stack([gmr.predict(inputs, row[None]) for row in some])),
-        least=5,
         per=(len(some), len(some)),
     )

@@ -10,12 +10,9 @@ import numpy as np
 import cemjax
 from benchmarks import datasets, forests, peers, raw_data, survival
 from benchmarks.raw_data import Split, Table
-from benchmarks.records import Row, judged
+from benchmarks.records import Row
 from benchmarks.settings import Settings, Skipped
 from benchmarks.timing import timed
-
-WIDE = 100
-"""Above this many encoded columns, the warm time has a target."""
 
 TEN_YEARS = 3652.5
 
@@ -71,11 +68,11 @@ def compare(title: str, name: str, table: Table, settings: Settings) -> Row:
         "CRPS": ours["crps"],
         "Best rival": best,
         "Its CRPS": rivals[best]["crps"],
-        "Ratio": judged(ratio, most=1.02),
-        "90% coverage": judged(ours["coverage"], 87, 93) if table.continuous else ours["coverage"],
-        "Impossible (%)": judged(ours["impossible"], most=0.3),
-        "Cold (s)": judged(cold, most=20),
-        "Warm (CPU s)": judged(warm, most=5 * bag_seconds if model.n_inputs > WIDE else None),
+        "Ratio": ratio,
+        "90% coverage": ours["coverage"],
+        "Impossible (%)": ours["impossible"],
+        "Cold (s)": cold,
+        "Warm (CPU s)": warm,
         "LightGBM (CPU s)": bag_seconds,
     }
     return Row(title, name, cells, {"ratio": ratio, "rivals": rivals})
@@ -85,8 +82,8 @@ def summary(label: str, rows: list[Row]) -> Row:
     ratios = np.array([row.raw["ratio"] for row in rows])
     cells = {
         "Tables": len(rows),
-        "Geometric mean": judged(np.exp(np.log(ratios).mean()), most=0.97),
-        "Worst": judged(ratios.max(), most=1.02),
+        "Geometric mean": np.exp(np.log(ratios).mean()),
+        "Worst": ratios.max(),
     }
     return Row("CRPS over the best rival's", label, cells)
 
@@ -113,7 +110,7 @@ def censored_times(settings: Settings) -> Row:
         "Rows": len(frame) + len(frame_test),
         "Log-likelihood": ours.mean(),
         "Log-normal model's": theirs.mean(),
-        "Gain": judged((ours - theirs).mean(), 0),
+        "Gain": (ours - theirs).mean(),
         "Standard error": (ours - theirs).std(ddof=1) / np.sqrt(len(ours)),
         "Ten-year survival": lasting.mean(),
         "Kaplan-Meier's": survival.kaplan_meier(

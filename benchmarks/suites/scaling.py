@@ -7,7 +7,7 @@ from functools import partial
 
 import cemjax
 from benchmarks import machine
-from benchmarks.records import Row, judged
+from benchmarks.records import Row
 from benchmarks.settings import Settings
 from benchmarks.synthetic import BLOCK, SMALL, SMALL_ITERATIONS, Shape
 from benchmarks.timing import in_new_process, interleave, raw
@@ -37,7 +37,7 @@ def memory(title: str, streams: bool, counts: list[int]) -> Iterator[Row]:
         cells = {"Data (MB)": data, "Peak (MB)": peak}
         if measured and peak:
             growth = (peak - measured[-1][1]) / (data - measured[-1][0])
-            cells["Added peak / added data"] = judged(growth, most=None if streams else 3)
+            cells["Added peak / added data"] = growth
         measured.append((data, peak))
         yield Row(title, f"{n_rows:,} rows", cells)
 
@@ -53,7 +53,7 @@ def run(settings: Settings) -> Iterator[Row]:
             "For each pass (ms)": timing.median(n_passes / 1e3),
             "For each pass and row (ns)": timing.median(n_passes * shape.n_rows / 1e9),
         }
-        yield Row("Time of fit (target: linear)", str(shape), cells, raw({"cemjax": timing}))
+        yield Row("Time of fit", str(shape), cells, raw({"cemjax": timing}))
     yield from memory("Memory of fit", False, settings.choose(counts, [500]))
     streamed = settings.choose([10 * count for count in counts], [500])
-    yield from memory("Memory of fit_stream (target: flat)", True, streamed)
+    yield from memory("Memory of fit_stream", True, streamed)

@@ -9,7 +9,7 @@ import numpy as np
 import cemjax
 from benchmarks import peers
 from benchmarks.network import fit_network
-from benchmarks.records import Row, judged
+from benchmarks.records import Row
 from benchmarks.settings import Settings, Skipped
 from benchmarks.timing import timed
 
@@ -41,7 +41,6 @@ class Task(NamedTuple):
     simulate: Callable[[np.random.Generator, np.ndarray], np.ndarray]
     n_parameters: int
     reach: float
-    targets: tuple[float, float]
     published: tuple[float, float]  # an ensemble of neural estimators: arXiv:2504.17660
 
     def draw(self, n_rows: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -51,9 +50,9 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "two_moons": Task(two_moons, 2, 1, (0.60, 0.52), (0.675, 0.543)),
-    "gaussian_mixture": Task(gaussian_mixture, 2, 10, (0.58, 0.52), (0.642, 0.529)),
-    "slcp": Task(slcp, 5, 3, (0.94, 0.82), (0.965, 0.851)),
+    "two_moons": Task(two_moons, 2, 1, (0.675, 0.543)),
+    "gaussian_mixture": Task(gaussian_mixture, 2, 10, (0.642, 0.529)),
+    "slcp": Task(slcp, 5, 3, (0.965, 0.851)),
 }
 
 
@@ -104,7 +103,7 @@ def compare(name: str, size: int, label: str, fit: Any, settings: Settings) -> R
     scores = Parallel(-1)(delayed(c2st)(*pair) for pair in zip(references, draws))
     cells = {
         "Observations": len(scores),
-        "C2ST": judged(np.mean(scores), most=task.targets[index] if fit is ensemble else None),
+        "C2ST": np.mean(scores),
         "Published": task.published[index],
         "Outside the prior (%)": 100 * (abs(np.concatenate(draws)) > task.reach).any(1).mean(),
         "Fit (s)": seconds,

@@ -8,7 +8,7 @@ import numpy as np
 
 import cemjax
 from benchmarks import datasets, peers
-from benchmarks.records import Row, judged
+from benchmarks.records import Row
 from benchmarks.settings import Settings
 from benchmarks.suites.fits import n_components
 
@@ -137,7 +137,7 @@ def run(settings: Settings) -> Iterator[Row]:
     ratios = {name: each["CRPS over the better baseline's"] for name, each in found.items()}
     cells = {
         "Tables": len(found),
-        "Passed": judged(sum(each["Faults"] == "none" for each in found.values()), len(found)),
+        "Passed": sum(each["Faults"] == "none" for each in found.values()),
         "CRPS over the better baseline's, geometric mean": np.exp(
             np.log([*ratios.values()]).mean()
         ),

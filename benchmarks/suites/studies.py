@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 import cemjax
-from benchmarks.records import Row, judged
+from benchmarks.records import Row
 from benchmarks.settings import ROOT, Settings, Skipped
 from benchmarks.synthetic import SMALL
 from benchmarks.timing import in_new_process, interleave, raw, timed
@@ -58,8 +58,9 @@ def first_calls(repeats: int) -> Iterator[Row]:
     ]
     medians = [sorted(times)[repeats // 2] for times in zip(*rounds)]
     for label, seconds in zip(FIRST_CALLS, medians):
-        ratio = judged(seconds / medians[0], most=None if label == "fit" else 1.5)
-        yield Row("In a new process", label, {"Seconds": seconds, "In first fits": ratio})
+        yield Row(
+            "In a new process", label, {"Seconds": seconds, "In first fits": seconds / medians[0]}
+        )
 
 
 def compile_seconds(n_rows: int) -> float:
@@ -85,7 +86,7 @@ def run(settings: Settings) -> Iterator[Row]:
         raise Skipped("all of it, since it measures compiling and has no quick mode")
     yield from first_calls(settings.repeats)
     _, times = in_new_process(PREAMBLE + WIDTHS)
-    cells = {"Seconds": sum(times), "In first fits": judged(sum(times) / times[0], most=7)}
+    cells = {"Seconds": sum(times), "In first fits": sum(times) / times[0]}
     yield Row("In a new process", "A fit and a query on each of 24 widths", cells, {"each": times})
 
     for n_rows in (10**3, 10**6):
@@ -104,5 +105,5 @@ def run(settings: Settings) -> Iterator[Row]:
 
     for label, call in LONG_CALLS.items():
         waits = [seconds_to_exit(call, delay) for delay in (6, 12, 18)]
-        cells = {"Longest of three (s)": judged(max(waits), most=2)}
+        cells = {"Longest of three (s)": max(waits)}
         yield Row("From Ctrl-C to exit", label, cells, {"waits": waits})

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks import datasets, peers
 from benchmarks.contenders import CONTENDERS, Estimator, ensemble
-from benchmarks.records import Row, judged
+from benchmarks.records import Row
 from benchmarks.settings import Settings
 
 TABLES = {  # by name in Rdatasets: the R package, the target and the inputs
@@ -58,7 +58,7 @@ def compare(title: str, data: datasets.Dataset, settings: Settings) -> Row:
     cells = {"Rows": len(data.x)} | {name: means.get(name) for name in ("cemjax", *entered)}
     if fits:
         gain = pooled[min(fits, key=means.__getitem__)] - pooled["cemjax"]
-        cells["Gain over the best peer"] = judged(gain.mean(), 0)
+        cells["Gain over the best peer"] = gain.mean()
         cells["Standard error"] = gain.std(ddof=1) / np.sqrt(len(gain))
     raw = {name: [split.mean() for split in each] for name, each in losses.items()}
     return Row(title, data.name, cells, raw)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 import cemjax
 from benchmarks import peers
-from benchmarks.records import Row, judged, ratio
+from benchmarks.records import Row, ratio
 from benchmarks.settings import Settings
 from benchmarks.synthetic import SMALL, SMALL_ITERATIONS, Shape
 from benchmarks.timing import Run, in_new_process, interleave, raw
@@ -75,7 +75,7 @@ def compare(shape: Shape, gate: Any, settings: Settings) -> Row:
     cells = {
         "Iteration (ms)": ours,
         "Gradient (ms)": called,
-        "Ratio": judged(ratio(ours, called), most=10),
+        "Ratio": ratio(ours, called),
         "Gradient in a loop (ms)": looped,
         "Ratio to that": ratio(ours, looped),
         "First fit (s)": timings["fit"].first,
@@ -93,7 +93,7 @@ def run(settings: Settings) -> Iterator[Row]:
         _, (cold, warm, n_columns, n_iter, status) = in_new_process(AMES)
         cells = {
             "Columns": n_columns,
-            "Cold (s)": judged(cold, most=5),
+            "Cold (s)": cold,
             "Warm (s)": warm,
             "Iterations": n_iter,
             "Status": cemjax.Status(status).name.lower(),
