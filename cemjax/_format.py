@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from cemjax._backend.trees import cast
-from cemjax.ensemble.guide import Guide, count_said
+from cemjax.ensemble.guide import Guide, count_features
 from cemjax.ensemble.model import Ensemble, Member, Shrinkage
 from cemjax.ensemble.warp import Warp
 from cemjax.model.architecture import Architecture
@@ -235,13 +235,15 @@ def _checked(header: dict[str, Any], arrays: Arrays) -> tuple[Architecture, Arra
     # Listing the gates' terms takes the square of their inputs, which this map must first match.
     if sizes.get("g", sizes["z"]) != len(for_gates):
         raise ValueError("its arrays disagree about the number of the gates' inputs")
-    n_said = count_said(sizes["y"]) * bool(header["guide"])
-    own = architecture._replace(n_inputs=n_said + sizes["x"])  # of the members, if there are any
+    n_features = count_features(sizes["y"]) * bool(header["guide"])
+    own = architecture._replace(
+        n_inputs=n_features + sizes["x"]
+    )  # of the members, if there are any
     expected = {
         "z": len(for_experts),
         "d": own.n_inputs,
         "D": own.n_inputs + sizes["y"],
-        "t": len(for_experts) + n_said + 1,
+        "t": len(for_experts) + n_features + 1,
         "f": own.n_gate_terms,
         "2": 2,
         "3": 3,
@@ -252,7 +254,7 @@ def _checked(header: dict[str, Any], arrays: Arrays) -> tuple[Architecture, Arra
         "o": 1 if header["covariance"] == "tied" else sizes["m"],
         "a": 3,
         "r": len(LADDER),
-        "e": 2 * sizes["x"] + 1 + (n_said and n_said + sizes["y"]),
+        "e": 2 * sizes["x"] + 1 + (n_features and n_features + sizes["y"]),
         "w": sizes.get("k", 0) + 1,
         "n": sizes.get("s", 0) + 1,
     }

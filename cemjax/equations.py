@@ -31,16 +31,19 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.nn import logsumexp, softmax
 
 from cemjax._backend import hardware, xp
 from cemjax._backend.linalg import matmul
 from cemjax._backend.programs import program
-from cemjax._backend.trees import is_traced
+from cemjax._backend.trees import is_traced, readable
 from cemjax.data.checks import read, require_alike, require_valid
 from cemjax.data.packing import pack
+from cemjax.data.queries import require_single
 from cemjax.data.rows import Rows
 from cemjax.data.targets import require_independent, with_link
 from cemjax.fitting.options import read_prior
@@ -57,7 +60,7 @@ MAX_HALVINGS = 40
 
 def _log_factors(model: Model, rows: Rows) -> tuple[Array, Array]:
     """(M, B) values of log(alpha Nhat(x; mu, Sigma)) and of log N(y; nu + Gamma x, Omega)."""
-    whitening, white = model.whitening, _whitened(model, rows)
+    whitening, white = model.whitening, rows.whitened(model.whitening)
     x, observed = white.x, white.observed
     # Gates that are fitted leave out any factor that they all share, since it cancels in Eq. 7.15.
     unread = matmul(whitening.unread_by_gates, whitening.x.standardize(rows.x))
@@ -167,7 +170,7 @@ def _stepped(raise_part: Any, model: Model, old: Any, rows: Rows, asked: Prior) 
     components = model.components
 
     def terms_of(block: Rows) -> Terms:
-        terms = components.evaluate(_whitened(model, block))
+        terms = components.evaluate(block.whitened(model.whitening))
         if old is None:
             return terms
         h, g, _ = _expectations(model, old, block)
@@ -177,7 +180,7 @@ def _stepped(raise_part: Any, model: Model, old: Any, rows: Rows, asked: Prior) 
         return _sum(lambda block: function(terms_of(block)), model, rows)
 
     statistics = sum_terms(lambda t: block_statistics(components, t, t.weights[None], True, True))
-    sample = _whitened(model, rows).masked()
+    sample = rows.whitened(model.whitening).masked()
     prior = prior_on_rows(model.architecture, asked, sample)
     _, gradient = components.score(statistics, prior)
     return raise_part(Evaluation(components, statistics, gradient, None, prior, None), sum_terms)
@@ -185,11 +188,10 @@ def _stepped(raise_part: Any, model: Model, old: Any, rows: Rows, asked: Prior) 
 
 def _read(model: Model, other: Model | None, x: Any, y: Any, weights: Any) -> Rows:
     """The rows, centred for `model`."""
-    data, other = read(x, y, weights, model.schema), other or model
+    _require_comparable(model, other := other or model)
+    data = read(x, y, weights, model.schema)
     require_alike("the data", data, model)
     require_alike("the data", data, other)
-    if (other.n_components, other.support) != (model.n_components, model.support):
-        raise ValueError("The two models must have the same number of components, and one support.")
     [data] = with_link([data], model.link)
     require_independent(data, model.architecture)
     if not is_traced(data.arrays):
@@ -198,13 +200,27 @@ def _read(model: Model, other: Model | None, x: Any, y: Any, weights: Any) -> Ro
     return pack([data], origin, data.n_rows)
 
 
+def _require_comparable(model: Model, other: Model) -> None:
+    """The rows are read once, so both models must take them for the same numbers."""
+    for each in (model, other):
+        require_single(each)
+        if not isinstance(each, Model):
+            raise TypeError(f"The equations need a Model; got {type(each).__name__}.")
+    if (other.n_components, other.support) != (model.n_components, model.support):
+        raise ValueError("The two models must have the same number of components, and one support.")
+    links = [jax.tree.leaves(each.link) for each in (model, other)]
+    same_link = is_traced(links) or np.allclose(*readable(links), rtol=1e-6, atol=0)
+    same_levels = not (model.schema and other.schema) or model.schema.labels == other.schema.labels
+    if not (same_link and same_levels):
+        raise ValueError(
+            "The two models code x or y differently, as after fits to different rows. Make one "
+            "from the other, with expert_step or gate_step."
+        )
+
+
 def _sum(function: Callable[[Rows], Any], model: Model, rows: Rows) -> Any:
     size = hardware.current().block_rows(model.architecture.floats_per_row)
     return sum_blocks(function, rows, size)
-
-
-def _whitened(model: Model, rows: Rows) -> Rows:
-    return rows.whitened(model.whitening)
 
 
 def _recentred(rows: Rows, source: Model, target: Model) -> Rows:

@@ -51,7 +51,8 @@ def density(
     p = sweep.mixture.marginal(output)
     ax = _axes_with_data(ax, model, sweep, y, output)
 
-    reach = np.array(p.interval(0.99)) if y is None else ax.dataLim.intervaly
+    has_points = y is not None and np.isfinite(ax.dataLim.intervaly).all()
+    reach = ax.dataLim.intervaly if has_points else np.array(p.interval(0.99))
     column = find_column("output", output, sweep.mixture.n_outputs, model.names.y)
     edges = _cell_edges(model, column, *_with_margin(reach))
     # The mass in each cell, unlike the density at its centre, misses no thin ridge.

@@ -17,11 +17,12 @@ except ImportError as error:
         'cemjax.sklearn needs scikit-learn. In a clone of cemjax, run: pip install ".[sklearn]"'
     ) from error
 
-from cemjax.data.checks import distinct_rows, read_on_host
+from cemjax.data.checks import read_on_host
+from cemjax.data.distinct import distinct_rows
 from cemjax.data.intervals import Interval, named_ends
 from cemjax.data.targets import with_support
 from cemjax.ensemble.building import fit_ensemble
-from cemjax.ensemble.fitter import N_PASSES
+from cemjax.ensemble.fitter import N_PASSES_ALONE
 from cemjax.fitting.options import MAX_ITER, TOL, Options
 from cemjax.fitting.single import fit_data
 from cemjax.model.experts import CovarianceKind, TailKind
@@ -115,7 +116,7 @@ class CEMRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 trend=self.trend,
                 effort=self.effort,
             )
-            self.n_iter_ = N_PASSES
+            self.n_iter_ = N_PASSES_ALONE
         else:
             options["support"] = None if self.support == "auto" else self.support
             data = read_on_host(X, y, sample_weight, schema_for([(X, sample_weight)]))

@@ -221,7 +221,9 @@ def test_stacking_approaches_the_best_weights():
     best = optimize.minimize_scalar(
         lambda w: -np.log([w, 1 - w] @ np.exp(log_densities)).sum(), bounds=(0, 1)
     )
-    assert search.stack(log_densities, np.ones(2000))[0] == pytest.approx(best.x, abs=1e-3)
+    assert search.stacking_weights(log_densities, np.ones(2000))[0] == pytest.approx(
+        best.x, abs=1e-3
+    )
 
 
 def test_scipys_blas_is_held_to_one_thread_though_it_loads_late():

@@ -253,3 +253,12 @@ def test_plots_name_the_levels(result):
     assert not ticks[1].get_parse_math()
     assert plot.density(result.model, FRAME, Y, input="age").get_xlabel() == "age"
     plot.plt.close("all")
+
+
+def test_models_that_code_levels_differently_are_not_mixed_up():
+    fewer = (FRAME.region != "north") | (FRAME.index < 100)
+    model, other = (cemjax.fit(0, FRAME[k], Y[k], 1).model for k in (FRAME.index >= 0, fewer))
+    with pytest.raises(ValueError, match="code x or y differently"):
+        cemjax.bound(model, other, FRAME, Y)
+    with pytest.raises(ValueError, match="init has lost its levels"):
+        cemjax.fit(0, FRAME[fewer], Y[fewer], 1, init=jax.device_get(model))

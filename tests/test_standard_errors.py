@@ -36,6 +36,19 @@ def test_one_component_has_those_of_least_squares(prior, rng):
     assert np.isnan(errors.mu).all()
 
 
+def test_each_of_two_far_lines_has_those_of_its_own_least_squares(rng):
+    x, y, is_steep = two_lines(rng, (40,), gap=10)
+    model = cemjax.fit(0, x, y, 2, gate="constant", prior=Prior.flat()).model
+    errors = cemjax.standard_errors(model, x, y, prior=Prior.flat())
+    design = np.c_[np.ones(40), x][is_steep]
+    variance = np.linalg.lstsq(design, y[is_steep])[1][0] / (is_steep.sum() - 3)
+    expected = np.sqrt(variance * np.diag(np.linalg.inv(design.T @ design)))
+    steep = model.parameters().nu.argmax()
+    np.testing.assert_allclose(
+        np.append(errors.nu[steep], errors.Gamma[steep]), expected, rtol=0.01
+    )
+
+
 def test_gates_between_far_lines_have_those_of_logistic_regression(rng):
     x, y, is_steep = two_lines(rng, gap=10)
     design, beta = np.c_[np.ones(500), x], np.zeros(3)

@@ -320,3 +320,19 @@ def test_an_ensemble_takes_censored_rows():
     model = cemjax.fit_ensemble(0, X, y, effort=0.15).model
     found = np.exp(cemjax.predict(model, X).log_sf(np.full(2000, 2.9))).mean()
     assert found == pytest.approx(np.mean(np.exp(LATENT) > 2.9), abs=0.015)
+
+
+def test_a_given_value_beyond_a_guessed_bound_counts_as_an_extreme_one(rng):
+    y = np.c_[np.exp(LATENT), LATENT + 0.1 * rng.normal(size=2000)]
+    model = cemjax.fit(0, X, y, 1, support=Support(low=[0, None])).model
+    with pytest.raises(ValueError, match="must lie in"):
+        cemjax.predict(model, X[:2]).given({0: [-1.0, 1.0]})
+    guessed = dataclasses.replace(model, link=dataclasses.replace(model.link, inferred=True))
+    means = cemjax.predict(guessed, X[:2]).given({0: [-1.0, 1.0]}).mean().ravel()
+    np.testing.assert_allclose(means, [LATENT.mean() - 4 * LATENT.std(), 0], atol=0.15)
+
+
+def test_the_ends_of_an_interval_must_have_their_columns_in_one_order():
+    low = pd.DataFrame({"a": LATENT, "b": LATENT})
+    with pytest.raises(ValueError, match="in another order"):
+        cemjax.fit(0, X, Interval(low, low[["b", "a"]] + 1), 1)

@@ -33,7 +33,7 @@ class Hardware(NamedTuple):
     blocks_per_call: int
 
     def block_rows(self, floats_per_row: int) -> int:
-        """A power of two. Fewer than 256 rows would leave the products too thin."""
+        """A power of two. Under 256 rows leave the products thin, so only wide rows get fewer."""
         fewest = min(256, max(32, 2**24 // floats_per_row))
         return 1 << (max(fewest, self.block_floats // floats_per_row).bit_length() - 1)
 

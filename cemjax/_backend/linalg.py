@@ -1,4 +1,4 @@
-"""Every matrix product and factorisation in the library, and the matrices' small tools.
+"""Matrix products and factorisations for the host or a device, and the matrices' small tools.
 
 On a device, factorisations are Gaussian elimination in array operations, because two batched LAPACK
 calls in one program can deadlock jaxlib 0.10.2 on a CPU, and Python 3.11 can install no later one.

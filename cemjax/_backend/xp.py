@@ -2,7 +2,8 @@
 
 Setting up and exporting a model take hundreds of small operations, which XLA needs seconds to
 compile and NumPy a few milliseconds to run. Code written against this module serves eager calls
-on the host, and traced or batched calls on the device. Passes, steps and queries do not use it.
+on the host, and traced or batched calls on the device.
+Passes, steps and queries use it only where they share code with the host.
 """
 
 import functools
@@ -93,6 +94,11 @@ def logsumexp(array: Any) -> Any:
     namespace = jnp if on_device(array) else np
     top = array.max(-1, keepdims=True)
     return top + namespace.log(namespace.exp(array - top).sum(-1, keepdims=True))
+
+
+def softmax(array: Any) -> Any:
+    """Over the last axis."""
+    return (jnp if on_device(array) else np).exp(array - logsumexp(array))
 
 
 def erfc(array: Any) -> Any:

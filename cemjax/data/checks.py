@@ -1,6 +1,5 @@
 """Training data at the edge: read and checked once."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -95,6 +94,11 @@ class Data(NamedTuple):
     def is_coarse(self) -> bool:
         """Whether any latent y may be known only within an interval."""
         return self.observed is not None and self.observed.below is not None
+
+    @property
+    def needs_diagonal(self) -> bool:
+        """The probability of a box has a closed form only if the outputs are independent."""
+        return self.is_coarse and self.n_outputs > 1
 
     def as_given(self, row: int) -> np.ndarray:
         """(Dx + Dy,), with y in the user's units."""
@@ -193,6 +197,8 @@ def require_rows(data: Data) -> None:
         return
     require_valid(data)
     largest = 1 if data.weights is None else readable(data.weights.max())
+    if largest == 0 and data.y_high is not None:
+        raise ValueError(f"{'validation ' * data.held_out}y is missing in every row of any weight.")
     if largest == 0:
         raise ValueError("weights are all zero, so there are no rows to fit.")
     if not 1e-25 < largest < 1e25:
@@ -219,28 +225,3 @@ def read_on_host(x: Any, y: Any, weights: Any, schema: Schema | None) -> Data:
     data = data.map(np.asarray)._replace(indexes=data.indexes)
     require_rows(data)
     return data
-
-
-def distinct_rows(data: Data) -> Data:
-    """Valid rows in a fixed order, with repeats merged into weights.
-
-    Tables that differ only by order, or by weights in place of repetition, come out the same.
-    """
-    numbers = np.flatnonzero(data.present)
-    data = data.map(lambda array: array[numbers])
-    weights = np.ones(data.n_rows) if data.weights is None else data.weights.astype(np.float64)
-    weights /= min(1, weights.mean())
-    arrays = [data.x, data.y]
-    if data.y_high is not None:
-        arrays[1:] = (
-            part for e in data.ends for part in (np.where(np.isinf(e), 0, e), np.isinf(e))
-        )
-    place = np.zeros(data.n_rows)
-    for index, column in enumerate(itertools.chain(*(array.T for array in arrays))):
-        low, high = np.float64(column.min()), np.float64(column.max())
-        place += (column - low) / (high - low or 1) * np.log(index + np.pi)
-    order = place.argsort()
-    differs = [(ordered[1:] != ordered[:-1]).any(1) for ordered in (a[order] for a in arrays)]
-    firsts = np.flatnonzero(np.append(True, np.any(differs, 0)))
-    weights, kept = np.add.reduceat(weights[order], firsts), order[firsts]
-    return data.map(lambda array: array[kept])._replace(weights=weights, numbers=numbers[kept])

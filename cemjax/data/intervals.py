@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from cemjax._backend import xp
-from cemjax.tables.arrays import Columns
+from cemjax.tables.arrays import Columns, require_names
 
 
 @jax.tree_util.register_dataclass
@@ -73,6 +73,8 @@ def read_ends(argument: str, y: Any, read: Callable[[str, Any], Columns]) -> tup
             f"{argument}.low and {argument}.high must have one shape, or be single numbers; got "
             f"{np.shape(y.low)} and {np.shape(y.high)}."
         )
+    if sorted(whole[0].names or ()) == sorted(whole[-1].names or ()):
+        require_names(f"{argument}.high", whole[-1].names, whole[0].names)
     values = iter(each.values for each in whole)
     low, high = (
         next(values) if np.ndim(end) or not y.shape else xp.zeros_like(whole[0].values) + end

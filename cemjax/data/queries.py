@@ -74,8 +74,8 @@ def to_latent(
         return centred(low, origin), None
     link = plain_link(len(origin), origin.dtype) if link is None else link
     low, high, (shift, offset) = working((low, high, scaling[:2]), link, origin.dtype)
-    centre = (shift + offset).reshape((1,) * (low.ndim - 1) + (-1,))
-    y, observed = link.observe(low, high, (centre, 0))
+    middle = (shift + offset).reshape((1,) * (low.ndim - 1) + (-1,))
+    y, observed = link.observe(low, high, (middle, 0))
     return centred(y, origin), cast(observed, origin.dtype)
 
 

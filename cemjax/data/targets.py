@@ -161,7 +161,7 @@ def in_latent(data: Data, link: Link | None, span: Any, strict: bool = True) -> 
 
 def require_independent(data: Data, architecture: Architecture) -> None:
     """The probability of a box has a closed form only if its sides are independent."""
-    if data.is_coarse and data.n_outputs > 1 and architecture.experts.kind != "diagonal":
+    if data.needs_diagonal and architecture.experts.kind != "diagonal":
         raise ValueError(
             "Several outputs with intervals, a grid or rows on a bound need "
             f'covariance="diagonal"; got {architecture.experts.kind!r}.'

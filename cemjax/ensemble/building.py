@@ -13,7 +13,8 @@ from cemjax._backend.placement import placed, put_home
 from cemjax._backend.progress import Tick, progress_bar
 from cemjax._backend.threads import one_blas_thread
 from cemjax._backend.trees import cast, is_traced, take
-from cemjax.data.checks import Data, distinct_rows, read_on_host
+from cemjax.data.checks import Data, read_on_host
+from cemjax.data.distinct import distinct_rows
 from cemjax.data.folds import number_groups
 from cemjax.data.packing import choose_origin
 from cemjax.ensemble import calibration, recipes
@@ -169,7 +170,7 @@ def _search(
 
 
 def _carrying_weight(counts: np.ndarray) -> np.ndarray:
-    """The numbers of the (K, M) components that explain rows, and a few more to round off."""
+    """The numbers of the (K, M) components that hold rows, and a few more to round off."""
     count = -(-np.count_nonzero(counts >= EMPTY) // 32) * 32
     return np.sort(np.argsort(-counts.ravel(), stable=True)[:count]).astype(np.int32)
 

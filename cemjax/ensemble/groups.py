@@ -2,7 +2,7 @@
 
 import numpy as np
 
-MANY_VALUES = 20
+MANY_VALUES, COMMON_SHARE = 20, 0.05
 
 
 def equal_inputs(x: np.ndarray) -> np.ndarray:
@@ -16,5 +16,5 @@ def equal_inputs(x: np.ndarray) -> np.ndarray:
         return own
     rows = np.ascontiguousarray(x + 0.0).view(f"V{x.itemsize * x.shape[1]}").ravel()
     _, first, which, sizes = np.unique(rows, True, True, True)
-    is_common = sizes[which] * MANY_VALUES > len(x)
+    is_common = sizes[which] > COMMON_SHARE * len(x)
     return np.unique(np.where(is_common, own, first[which]), return_inverse=True)[1]

@@ -27,7 +27,7 @@ SHOWN_UP_TO = 0.99, 1, 0.99
 get a component of their own, and new rows near them its guesses."""
 
 
-def count_said(n_outputs: int) -> int:
+def count_features(n_outputs: int) -> int:
     """T, how many inputs a trend gives to members."""
     return 3 * n_outputs + 3
 
@@ -75,12 +75,12 @@ class Guide(NamedTuple):
         high, noise = np.quantile(logs, SHOWN_UP_TO, 1).diagonal(), np.exp(2 * logs[1]).mean()
         guide = cls(trend, shift, scale, blend, logs.min(1), high, np.exp(2 * high[0]), noise)
 
-        said, width = guide._said(found), len(y)
+        features, width = guide._features(found), len(y)
         share = BLUR * (is_used.sum() + 16) / (group_of.max() + 1)
-        errors = np.tile(share * (y - said[:width]).std(1, keepdims=True), (2, 1))
-        said[width : 3 * width] += errors * rng.normal(size=(2 * width, len(counts)))
-        said[-2] += min(share, 0.2) * rng.normal(size=len(counts))
-        return guide, said
+        errors = np.tile(share * (y - features[:width]).std(1, keepdims=True), (2, 1))
+        features[width : 3 * width] += errors * rng.normal(size=(2 * width, len(counts)))
+        features[-2] += min(share, 0.2) * rng.normal(size=len(counts))
+        return guide, features
 
     def __call__(self, standard: Array, warped: Array) -> tuple[Array, Array]:
         """(K, Dy + T, B) values for members, and the (B,) odds of the remote Gaussian."""
@@ -88,7 +88,7 @@ class Guide(NamedTuple):
         # A row far nearer than any neighbour ever was in training is this very row.
         found = self.trend(inputs, jnp.exp(self.low[-1]) / 2 - 1e-5)
         excess = jnp.maximum(jnp.exp(2 * found[:, -3]).mean(0) - self.edge, 0)
-        return jax.vmap(self._said)(found), self.noise * excess
+        return jax.vmap(self._features)(found), self.noise * excess
 
     def no_noisier_than(self, errors: np.ndarray) -> Self:
         """For members with these (Dy,) typical errors. What only the trend misses is no noise."""
@@ -99,7 +99,7 @@ class Guide(NamedTuple):
         kernel = take(self.trend.smooth.kernel, 0)
         return leave_one_out(kernel, _read(self.shift, self.scale, rows.x), rows.counts)
 
-    def _said(self, found: Array) -> Array:
+    def _features(self, found: Array) -> Array:
         smooth, local, nearest = xp.split(found[:-3], 3)
         mean = self.blend[0, :, None] * smooth + self.blend[1, :, None] * local
         logs = xp.clip(found[-3:], self.low[:, None], self.high[:, None])

@@ -49,12 +49,13 @@ class Contender(NamedTuple):
             z, fitted = (link.beside(each).seen(each) for each in (z, fitted))
         return np.nanmin(held.counts @ np.square(z - fitted), 0)
 
-    def with_trend(self) -> Self:
+    def guided(self) -> Self:
         return self._replace(setup=self.setup.guided())
 
     def with_all_recipes(self) -> Self:
         fitter = self.setup.fitter
         others = recipes.others(fitter.largest, has_trend=self.setup.guide is not None)
+        others = [recipe for recipe in others if recipe not in self.trials.recipes]
         return self._replace(trials=Trials.of(fitter, others).after(self.trials))
 
 
@@ -71,7 +72,7 @@ def choose_latent(data: Data, support: Any, prepare: Callable[[Data], Setup]) ->
 
     contenders = [enter(link) for link in candidate_links(data, support)]
     scores = [each.score - LEAST_GAIN * index for index, each in enumerate(contenders)]
-    chosen = contenders[np.lexsort(np.array([scores, _are_sound(contenders)]))[-1]].with_trend()
+    chosen = contenders[np.lexsort(np.array([scores, _are_sound(contenders)]))[-1]].guided()
     if chosen.setup.guide is None or data.n_outputs > 1 or support is None:
         return chosen
 
@@ -80,7 +81,7 @@ def choose_latent(data: Data, support: Any, prepare: Callable[[Data], Setup]) ->
     link = candidate_links(data, support, judge)[-1]
     if judge.score(0, link) > max(judge.score(0, chosen.data.link) + WORTH_REFITTING, chosen.score):
         contenders.append(enter(link))
-        return contenders[-1].with_trend() if _are_sound(contenders)[-1] else chosen
+        return contenders[-1].guided() if _are_sound(contenders)[-1] else chosen
     return chosen
 
 

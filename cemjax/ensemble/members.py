@@ -53,7 +53,7 @@ class MemberFit(NamedTuple):
     """A fitted member.
 
     Attributes:
-        counts: (M,) the rows that each component explains.
+        counts: (M,) the rows that each component explains or its gate claims, whichever is more.
         log_likelihood, errors: (N,) and (N, Dy), of the leading rows, among them those held out.
     """
 

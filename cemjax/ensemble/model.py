@@ -155,21 +155,21 @@ class Ensemble(Labelled):
         return jnp.concatenate([factors[self.kept], self.background[None], *remote])
 
     def with_trend(self, x: Array) -> Array:
-        """(Dx, B) centred inputs, followed by the odds of the remote Gaussian and what is said."""
+        """(Dx, B) centred inputs, followed by the odds of the remote Gaussian and the features."""
         if self.guide is None:
             return x
         standard = self.whitening.x.standardize(x)
-        said, novelty = self.guide(standard, self.warp(standard))
-        return jnp.concatenate([x, novelty[None], jax.lax.collapse(said, 0, 2)])
+        features, novelty = self.guide(standard, self.warp(standard))
+        return jnp.concatenate([x, novelty[None], jax.lax.collapse(features, 0, 2)])
 
     def mixture_at(self, x: Array) -> tuple[Array, Array]:
-        x, novelty, said = jnp.split(x, [self.n_inputs, min(len(x), self.n_inputs + 1)])
+        x, novelty, features = jnp.split(x, [self.n_inputs, min(len(x), self.n_inputs + 1)])
         rows, shares = expand(self.whitening, self.warp, x), self.log_weights[:-1]
         inputs = matmul(self.projections[..., : len(rows)], rows[None])[self.members.view]
         if self.guide is not None:  # the members take the trend's sets of neighbours in turn
             n_sets = len(self.guide.trend.neighbours.near)
-            said = said.reshape(n_sets, len(said) // n_sets, x.shape[-1])
-            own = said[np.arange(self.n_members) % len(said)]
+            features = features.reshape(n_sets, len(features) // n_sets, x.shape[-1])
+            own = features[np.arange(self.n_members) % len(features)]
             inputs += matmul(self.projections[self.members.view, :, len(rows) :], own)
         total, limit = jax.nn.logsumexp(shares), self.whitening.gate_limit
         log_weights, means, mean = pool(self.members, shares - total, inputs, limit, self.shrinkage)

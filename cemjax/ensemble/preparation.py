@@ -17,7 +17,7 @@ from cemjax.data.rows import Rows
 from cemjax.ensemble import recipes
 from cemjax.ensemble.fitter import MANY_ROWS, N_FOLDS, N_PASSES, N_PASSES_ALONE, MemberFitter
 from cemjax.ensemble.groups import equal_inputs
-from cemjax.ensemble.guide import Guide, count_said
+from cemjax.ensemble.guide import Guide, count_features
 from cemjax.ensemble.members import SharedRows
 from cemjax.ensemble.model import expand
 from cemjax.ensemble.views import Reads, View
@@ -112,11 +112,11 @@ def prepare(
     order, fold_of = _folds(rng, group_of, rows.map(lambda leaf: leaf[:, numbers]))
     n_rows, capacity, numbers = len(order), bucket(len(order)), numbers[order]
 
-    largest, n_said = recipes.largest_size(n_rows, n_inputs), 0
+    largest, n_features = recipes.largest_size(n_rows, n_inputs), 0
     if trend and copies == 1 and n_rows >= FEWEST_FOR_TREND:
-        largest, n_said = min(largest, recipes.USUAL_SIZE), count_said(data.n_outputs)
-        expanded = np.pad(expanded, ((0, data.n_outputs + n_said), (0, 0)))
-    architecture = _architecture(data, n_said)
+        largest, n_features = min(largest, recipes.USUAL_SIZE), count_features(data.n_outputs)
+        expanded = np.pad(expanded, ((0, data.n_outputs + n_features), (0, 0)))
+    architecture = _architecture(data, n_features)
     architecture = architecture._replace(n_components=min(largest, architecture.max_components))
     rows = rows.replace(x=expanded, weights=counts[None])
     rows = cast(rows.map(lambda leaf: leaf[:, numbers]), data.dtype)
@@ -134,10 +134,10 @@ def prepare(
     shared = SharedRows(
         jax.device_put(rows.map(lambda leaf: np.pad(leaf, ((0, 0), (0, capacity - n_rows))))),
         np.pad(fold_of, (0, capacity - n_rows), constant_values=N_FOLDS),
-        np.stack([view.projection for view in views] * (2 if n_said else 1)),
+        np.stack([view.projection for view in views] * (2 if n_features else 1)),
         whitening.gate_limit,
     )
-    n_passes = N_PASSES if n_said or n_rows >= MANY_ROWS else N_PASSES_ALONE
+    n_passes = N_PASSES if n_features or n_rows >= MANY_ROWS else N_PASSES_ALONE
     fitter = MemberFitter(shared, views, architecture, n_rows, n_scored, n_passes, rng, tick)
     return Setup(
         fitter, preprocessing, warp, standard[:, numbers], numbers, group_of[order], log_jacobian
@@ -155,13 +155,13 @@ def _shared_out(counts: np.ndarray, may_split: bool) -> tuple[np.ndarray, int]:
     return counts / max(copies, counts.mean() / (1 if copies == 1 else 1e3)), copies
 
 
-def _architecture(data: Data, n_said: int) -> Architecture:
-    """Of members that read `n_said` inputs from a trend, and then those of `data`."""
-    indicators = tuple(n_said + k for k in (data.schema.indicators if data.schema else ()))
-    is_narrow = n_said + data.n_inputs - len(indicators) <= MOST_INPUTS_FOR_FULL_GATES
-    experts = DiagonalExperts if data.is_coarse and data.n_outputs > 1 else Experts
+def _architecture(data: Data, n_features: int) -> Architecture:
+    """Of members that read `n_features` inputs from a trend, and then those of `data`."""
+    indicators = tuple(n_features + k for k in (data.schema.indicators if data.schema else ()))
+    is_narrow = n_features + data.n_inputs - len(indicators) <= MOST_INPUTS_FOR_FULL_GATES
+    experts = DiagonalExperts if data.needs_diagonal else Experts
     kinds = FullGates if is_narrow else LinearGates, experts, InputColumns(indicators=indicators)
-    return Architecture(1, n_said + data.n_inputs, data.n_outputs, *kinds)
+    return Architecture(1, n_features + data.n_inputs, data.n_outputs, *kinds)
 
 
 def _folds(

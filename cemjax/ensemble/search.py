@@ -11,11 +11,13 @@ from cemjax.ensemble import calibration
 from cemjax.ensemble.fitter import N_FOLDS, MemberFitter
 from cemjax.ensemble.members import MemberFit
 from cemjax.ensemble.recipes import MARGINAL, Recipe
-from cemjax.fitting.statistics import LOG_BACKGROUND_WEIGHT
 
 N_CALIBRATED = 10
 WORST_ERROR = 10.0
 """Recipes get no weight if their squared error is this many times the least."""
+
+LEAST_SCORE = -10.0
+"""Of a row, when searches are compared, so that no one row decides."""
 
 N_STACKING_STEPS = 25
 """Stopping EM early keeps weight on near-equal members, which a few held-out rows cannot rank."""
@@ -58,8 +60,8 @@ class Trials(NamedTuple):
     def score(self) -> float:
         """The mean held-out log-likelihood of the recipes together."""
         scores, _, _, counts = self.held_out()
-        scores = np.fmax(scores, LOG_BACKGROUND_WEIGHT)  # so that no one row decides
-        pooled = np.log(stack(scores, counts) @ np.exp(scores.astype(np.float64)))
+        scores = np.fmax(scores, LEAST_SCORE)
+        pooled = np.log(stacking_weights(scores, counts) @ np.exp(scores.astype(np.float64)))
         return float(np.average(pooled, weights=counts))
 
     def shares(self, n_inputs: int) -> np.ndarray:
@@ -69,7 +71,7 @@ class Trials(NamedTuple):
         errors = np.square(errors).sum(-1) @ counts
         sound = errors <= WORST_ERROR * np.nanmin(errors)
         shares = np.zeros(len(sound))
-        shares[sound] = stack(scores[sound], counts)
+        shares[sound] = stacking_weights(scores[sound], counts)
         # With about as many inputs as rows, held-out rows say little; lean on y's marginal.
         total = np.asarray(self.fitter.shared.rows.counts).sum()
         shares[self.recipes.index(MARGINAL)] += 10 * ((n_inputs + 1) / total) ** 2 / total
@@ -95,7 +97,7 @@ class Trials(NamedTuple):
         return calibration.calibrate(blocks, rows.counts.sum(), self.fitter.max_log_diagonal)
 
 
-def stack(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def stacking_weights(log_likelihoods: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The (R,) weights that give the average of densities a high likelihood on N held-out rows."""
     finite = np.nan_to_num(log_likelihoods.astype(np.float64), nan=-1e30)
     densities = np.exp(finite - finite.max(0))

@@ -31,7 +31,7 @@ class Reads(enum.IntEnum):
     BOTH = 3
 
 
-def through(projection: Array, rows: Rows, gate_limit: Array | None = None) -> Rows:
+def through(projection: Array, rows: Rows, gate_limit: Array | None) -> Rows:
     """Expanded `rows` as a member sees them."""
     base, inputs = split_view(matmul(projection, rows.x), len(rows.y), gate_limit)
     return rows.replace(x=inputs, y=rows.y - base)
@@ -60,12 +60,12 @@ class View(NamedTuple):
         the spread of its bulk, and put the level thousands of deviations out.
         """
         variances, n_outputs = found.variances.experts, len(rows.y)
-        n_said = architecture.n_inputs - len(variances)
+        n_features = architecture.n_inputs - len(variances)
         own = np.eye(len(variances), len(rows.x), 1, rows.y.dtype)
-        projection = np.pad(own, ((n_outputs + n_said, 0), (0, 0)))
+        projection = np.pad(own, ((n_outputs + n_features, 0), (0, 0)))
         summary = DeviceRows(rows.replace(x=projection[n_outputs:] @ rows.x)).summarize()
         sample = with_rare_rows(summary, lambda rows: far_when_whitened(_as_inputs(rows)))
-        variances = Inputs(np.pad(variances, (n_said, 0)))
+        variances = Inputs(np.pad(variances, (n_features, 0)))
         return cls._of_sample(architecture, projection, 1.0, sample, variances)
 
     @classmethod
@@ -73,8 +73,8 @@ class View(NamedTuple):
         """Any other view, of expanded `rows` of standard y."""
         dtype, is_guided = rows.y.dtype, reads >= Reads.TREND
         cuts = np.cumsum([1 + n_inputs, n_inputs, len(rows.y)])
-        _, warped, base, said = np.split(np.eye(len(rows.x), dtype=dtype), cuts)
-        chosen = np.concatenate([said * is_guided, warped * (reads != Reads.TREND)])
+        _, warped, base, features = np.split(np.eye(len(rows.x), dtype=dtype), cuts)
+        chosen = np.concatenate([features * is_guided, warped * (reads != Reads.TREND)])
         base = base if is_guided else np.zeros((len(rows.y), len(rows.x)), dtype)
         rows = rows.replace(x=chosen @ rows.x, y=rows.y - base @ rows.x)
         summary, origin = DeviceRows(rows).summarize(), np.zeros(len(rows.columns), dtype)

@@ -92,7 +92,9 @@ def group_of_fits(
     width, hardware = choose_width(static, len(numbers), capacity, batch_size), static.hardware
     is_few = len(numbers) <= FEW_FITS and batch_size is None and not hardware.is_accelerator
     if static.mesh is None and (is_few or _work(static, capacity) > hardware.work_per_call):
-        return Group(numbers, 1, lambda one, _: take(_from_host(static, take(load(one), 0)), None))
+        return Group(
+            numbers, 1, lambda one, _: take(_solve_on_host(static, take(load(one), 0)), None)
+        )
 
     def run(numbers: np.ndarray, n_wanted: int) -> Solution:
         batch = load(numbers)
@@ -104,7 +106,7 @@ def group_of_fits(
     return Group(numbers, width * static.n_devices, run)
 
 
-def _from_host(static: StaticOptions, fit: Batch) -> Solution:
+def _solve_on_host(static: StaticOptions, fit: Batch) -> Solution:
     """The host cannot set up bad rows, so it is given good ones, and a tolerance that is bad."""
     with np.errstate(all="ignore"):
         extent = extent_of(fit.rows)

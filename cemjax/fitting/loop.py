@@ -16,7 +16,7 @@ from cemjax.data.rows import Rows
 from cemjax.fitting.options import StaticOptions
 from cemjax.fitting.stages import Stages
 from cemjax.fitting.statistics import block_statistics, sum_blocks
-from cemjax.fitting.status import RUNNING, Status
+from cemjax.fitting.status import RUNNING, STAGE_OVER, Status
 from cemjax.methods.base import Evaluation
 from cemjax.model.components import Components, ResolvedPrior, Statistics
 from cemjax.preparation.scaling import Preprocessing
@@ -31,7 +31,6 @@ EMPTY = 0.1
 """A component that explains fewer rows than this has emptied."""
 
 MAX_REJECTIONS = 40
-STAGE_OVER = -2
 
 
 class Problem(NamedTuple):

@@ -225,7 +225,7 @@ def _require_freezable(static: StaticOptions, init: Model | None) -> None:
         raise ValueError(f'freeze must be "gates", "experts" or None; got {static.frozen!r}.')
     if init is None:
         raise ValueError(f"freeze keeps the {static.frozen} of init, so it needs one.")
-    if static.anneals or not static.method.penalizes_gates:
+    if static.anneals or not static.method.has_free_gates:
         raise ValueError('freeze cannot go with anneal, or with method "em" or "thesis".')
 
     def kind(of: Architecture) -> Any:
@@ -269,7 +269,7 @@ def _read_architecture(
         found = data.schema.inputs_of(found) if data.schema else found
         return None if len(found) == data.n_inputs else tuple(sorted(found))
 
-    needs_diagonal = data.is_coarse and data.n_outputs > 1
+    needs_diagonal = data.needs_diagonal
     known = InputColumns() if init is None else init.columns
     read = columns("expert_inputs", known.experts), columns("gate_inputs", known.gates)
     architecture = Architecture(

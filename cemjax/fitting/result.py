@@ -146,7 +146,7 @@ def finish(static: StaticOptions, problem: Problem, state: State, closed: Array)
     gates = held
     if static.method.models_inputs:
         gates = static.architecture.gates.from_quadratic(held.quadratic)
-    elif static.method.penalizes_gates and static.frozen != "gates" and not held.shares_sigma.all():
+    elif static.method.has_free_gates and static.frozen != "gates" and not held.shares_sigma.all():
         # As bells, the gates export as they are, so Q between a model and its export is zero.
         gates = held.replace(
             held.coefficients - about_mean(held.coefficients, active)[1]
@@ -161,7 +161,7 @@ def finish(static: StaticOptions, problem: Problem, state: State, closed: Array)
     )
 
     jacobian = units.whitening.y.log_jacobian
-    gained = jacobian + units.log_volume if static.method.models_inputs else jacobian
+    gained = jacobian + units.x_log_jacobian if static.method.models_inputs else jacobian
     n_iter = xp.maximum(best.n_iter, 0)
     history = state.history[xp.minimum(np.arange(static.max_iter + 1, dtype=np.int32), n_iter)]
     scores = best.log_likelihood + jacobian

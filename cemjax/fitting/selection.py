@@ -66,8 +66,9 @@ def cross_validate(
     progress: bool | None = None,
     **options: Unpack[Options],
 ) -> CrossValidation:
-    """Score each number of components on held-out rows, which no stage of a fit sees.
+    """Score each number of components on held-out rows.
 
+    Only a table's coding and a support's link are learnt from all the rows.
     The fit for fold k uses `jax.random.fold_in(key, k)`.
 
     Args:

@@ -44,12 +44,12 @@ def prepare(static: StaticOptions, traced: TracedOptions, source: RowSource) -> 
     architecture, summary, dtype = static.architecture, source.summarize(), traced.origin.dtype
     method, asked = static.method, traced.prior
     preprocessing, centred = choose_preprocessing(
-        architecture, summary, traced.origin, method.penalizes_gates
+        architecture, summary, traced.origin, method.has_free_gates
     )
     sample, variances = preprocessing.apply(centred), preprocessing.variances
     active = np.arange(architecture.n_components, dtype=np.int32) < traced.n_active
     starter = Starter.of(architecture, sample, variances, active)
-    if not method.penalizes_gates:
+    if not method.has_free_gates:
         asked = asked._replace(gate_quadratic=np.zeros((), dtype), gate_linear=np.zeros((), dtype))
     held = architecture._replace(gates=FullGates) if method.models_inputs else architecture
     prior = resolve_prior(held, asked, starter.bulk, starter.line, variances, active, sample)

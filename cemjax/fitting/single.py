@@ -49,6 +49,7 @@ def fit(
     Works under `jax.jit` and `jax.vmap`, where the data, `key`, `prior`, `tol`, `init` and `anneal`
     may be traced. Bad traced values then give `Status.INVALID_INPUT`. A fit that converges is
     differentiable in `x`, `y`, `weights` and `prior`; the derivative of any other is NaN.
+    With `validation` or method="em", differentiating raises `ValueError`.
 
     Args:
         key: a JAX key or an integer seed.
@@ -69,7 +70,7 @@ def fit(
         method: "accelerated" (the default), "cem", "thesis", "em", or an optax optimiser.
         prior: by default `Prior()`. "thesis" and "em" ignore its gate terms.
         n_init: how many starts to run to the end, of which the best is returned. By default there
-            is one, which on a small problem is the most promising of several short runs.
+            is one, and on a small problem a second: the most promising of several short runs.
         max_iter: the most iterations from each start; by default 1000.
         tol: stop when ten iterations gain less than this each, for each row; by default 1e-5.
             0 never stops.

@@ -27,7 +27,7 @@ from cemjax.fitting.optimum import Given
 from cemjax.fitting.options import StaticOptions
 from cemjax.model.components import Statistics
 from cemjax.model.padding import Padding
-from cemjax.preparation.sample import SAMPLE_SIZE, DataSummary, require_in_range, summarize
+from cemjax.preparation.sample import SAMPLE_SIZE, DataSummary, Extent, summarize
 from cemjax.preparation.scaling import Preprocessing
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class RowSource(abc.ABC):
     def summarize(self) -> DataSummary:
         summary = summarize(self.map_chunks)
         if self.data is not None:
-            require_in_range(*self.data, summary.extent)
+            _require_in_range(*self.data, summary.extent)
         return summary
 
 
@@ -113,7 +113,7 @@ class DeviceRows(RowSource):
         return lambda state: _advance(static, rows, (prior, tol), state, self.n_rows, stretch)
 
     def padding(self, static: StaticOptions) -> Padding:
-        if is_traced(self.rows) or not static.method.penalizes_gates:
+        if is_traced(self.rows) or not static.method.has_free_gates:
             return super().padding(static)
         return Padding.of(static.architecture, len(self.rows.counts))
 
@@ -172,7 +172,7 @@ def _update(static: StaticOptions, state: State, statistics: Statistics, *goal: 
     return loop.next_stage(static, loop.update(static, state, statistics, *goal), goal[0])
 
 
-def from_host(
+def advance_by_sweeps(
     static: StaticOptions, problem: Problem, sweep: Callable[[State], Iterable[Statistics]]
 ) -> Advance:
     """An update after each `sweep`, which yields the statistics of the rows chunk by chunk."""
@@ -219,4 +219,18 @@ class HostChunks(RowSource):
                 )
 
         in_parallel(whiten_in_place, range(len(chunks)))
-        return from_host(static, problem, sweep)
+        return advance_by_sweeps(static, problem, sweep)
+
+
+def _require_in_range(data: Data, origin: np.ndarray, extent: Extent) -> None:
+    """Raise if a column of `data` was lost in the cast down."""
+    limits = np.finfo(origin.dtype)
+    size = np.maximum(abs(origin), np.maximum(abs(extent.low), abs(extent.high)))
+    for column in np.flatnonzero(~((size > limits.tiny / limits.eps) & (size < limits.max / 4))):
+        is_output = column >= data.n_inputs
+        side, index = data.sides[int(is_output)], column - is_output * data.n_inputs
+        if size[column] != 0 or side.values[data.present, index].any():
+            raise ValueError(
+                f"Column {side.names[index] if side.names else int(index)!r} of {side.argument} is "
+                f"too large or too small for {origin.dtype}. Rescale it, or set jax_enable_x64."
+            )

@@ -24,7 +24,8 @@ class Status(enum.IntEnum):
         return _MESSAGES[self]
 
 
-RUNNING = -1
+RUNNING, STAGE_OVER = -1, -2
+"""What a status is inside the loop, before the fit has ended."""
 
 _MESSAGES = {
     Status.CONVERGED: "Converged: the last ten iterations gained less than tol each, on average.",

@@ -27,7 +27,7 @@ from cemjax.fitting.options import Options, StaticOptions, read_options
 from cemjax.fitting.result import FitResult
 from cemjax.fitting.single import conclude
 from cemjax.fitting.solve import solve
-from cemjax.fitting.sources import Advance, RowSource, from_host, measure, whiten
+from cemjax.fitting.sources import Advance, RowSource, advance_by_sweeps, measure, whiten
 from cemjax.model.components import Statistics
 from cemjax.model.support import Link
 from cemjax.tables.encoding import learn_schema, schema_for
@@ -116,7 +116,7 @@ class Stream(RowSource):
                 lambda rows, n: measure(static, state, whiten(problem.preprocessing, rows), n)
             )
 
-        return from_host(static, problem, sweep)
+        return advance_by_sweeps(static, problem, sweep)
 
     def _survey(self, validation: Any, options: Options) -> tuple[Iterator[Data], list[Data]]:
         """A pass for the schema of tables, and one for the link of a support. Opens the next."""

@@ -132,6 +132,7 @@ class _Curvature(NamedTuple):
     hessian: Any
     projection: Any  # on the directions that are free
     dispersion: Any  # (M or 1, Dy, Dy): the mean square of the residuals e
+    count: Any  # (M or 1, 1): the rows behind each of those
 
 
 @program(maps=600, n_static=1)
@@ -146,11 +147,12 @@ def _curvature(static: StaticOptions, components: Components, given: Given) -> _
         lax.map(optimum.hessian(), axes),
         jax.vmap(optimum.project)(axes),
         scatter / (count[..., None] + 1e-10),
+        count,
     )
 
 
 def _changes(curvature: _Curvature, like: Components, given: Given) -> Components:
-    gradient, hessian, projection, dispersion = curvature
+    gradient, hessian, projection, dispersion, count = curvature
     n_rows = float(given.rows.sum())
     roots, is_firm = _inverse_root(hessian, projection, jitter(given.rows.y.dtype) ** 1.25)
     if not np.square(roots[is_firm] @ gradient).sum() / 2 < MOST_GAIN + MOST_GAIN_PER_ROW * n_rows:
@@ -164,9 +166,11 @@ def _changes(curvature: _Curvature, like: Components, given: Given) -> Component
         structure, [a.reshape(len(a), *b.shape) for a, b in zip(parts, leaves)]
     )
     # As in least squares, the coefficients answer to an unbiased noise, whatever the prior's is.
-    spare, factor = n_rows - 1 - float(given.prior.experts.n_slopes), like.experts.factor
+    prior, factor = given.prior.experts, like.experts.factor
+    n_lines = len(factor) if prior.slope_spread == 0 else 1  # a prior may pool the slopes
+    spare = count - (len(factor) + n_lines * float(prior.n_slopes)) / len(count)
     squares, axes = np.linalg.eigh(dispersion)
-    sizes = np.sqrt(abs(squares) * (n_rows / spare if spare > 0 else np.nan))
+    sizes = np.sqrt(abs(squares) * count / np.where(spare > 0, spare, np.nan))
     stretch = invert_lower(factor) @ (axes * sizes[:, None]) @ axes.mT @ factor
     changes.experts.coefficients[:] = stretch @ changes.experts.coefficients
     return changes

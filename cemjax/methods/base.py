@@ -38,7 +38,8 @@ class Method:
     monotone: ClassVar[bool] = True
     """Whether the loop should reject a trial that lowers the objective."""
 
-    penalizes_gates: ClassVar[bool] = True
+    has_free_gates: ClassVar[bool] = True
+    """Whether gates are any logits under a prior, and need not be Gaussians of x."""
 
     models_inputs: ClassVar[bool] = False
     """Whether the objective includes the density of x, the `log_density` of its `extra_sums`."""

@@ -50,7 +50,7 @@ class JointEM(Method):
     gate: GateKind
 
     monotone = False
-    penalizes_gates = False
+    has_free_gates = False
     models_inputs = True
 
     def start(self, components: Components) -> tuple[Components, Array]:

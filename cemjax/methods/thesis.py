@@ -56,7 +56,7 @@ def log_width(for_sigma: Array, rho: Array) -> Array:
 class Thesis(Method):
     """Its memory is the block that the next step moves."""
 
-    penalizes_gates = False
+    has_free_gates = False
 
     def start(self, components: Components) -> tuple[Components, Array]:
         return components._replace(gates=components.gates.make_proper()), np.int32(EXPERTS)

@@ -37,7 +37,7 @@ from cemjax.model.noise import LADDER, Noise, Observed
 CovarianceKind = Literal["full", "diagonal", "tied"]
 TailKind = Literal["gaussian", "heavy"]
 
-TAIL_DEGREES = 3
+SLOPE_PRIOR_DEGREES = 3
 
 
 class ExpertPrior(NamedTuple):
@@ -238,8 +238,8 @@ class Experts:
         # One expert's slopes also move the mean, to which the others are tied.
         strength += share * about_mean(strength, prior.active)[1]
         # The tails of Student's t leave a rare input free to have a large effect.
-        near_zero = prior.mean_slope[None, :, None] / TAIL_DEGREES
-        excess, weight = near_zero * jnp.square(mean), share * (TAIL_DEGREES + 1)
+        near_zero = prior.mean_slope[None, :, None] / SLOPE_PRIOR_DEGREES
+        excess, weight = near_zero * jnp.square(mean), share * (SLOPE_PRIOR_DEGREES + 1)
         own = -0.5 * (weight * jnp.log1p(excess) + prior.slope * jnp.square(slopes))
         precisions = strength[..., None] * weights + prior.slope + weight * near_zero / (1 + excess)
         return of_spread + own.sum(-1), precisions

@@ -23,7 +23,7 @@ from cemjax.model.support import Link, Support
 from cemjax.model.whitening import Whitening
 from cemjax.tables.arrays import read_rows_of, require_names
 from cemjax.tables.columns import Flat, InputColumns, Names, labels
-from cemjax.tables.encoding import read_inputs, require_encoded
+from cemjax.tables.encoding import read_inputs, require_encoded, require_levels
 from cemjax.tables.frames import as_table
 from cemjax.tables.schema import Schema, input_names
 
@@ -101,11 +101,8 @@ class Labelled:
 
     def encode(self, x: Any) -> np.ndarray:
         """A table as (N, Dx) numbers, which queries take too, and which can pass under `jit`."""
-        if self.schema is None and self.columns.indicators and as_table("x", x):
-            raise ValueError(
-                "model has lost its levels, which do not pass through JAX transformations. Pass "
-                "original.encode(x) in place of the table."
-            )
+        if as_table("x", x):
+            require_levels("model", self)
         read = partial(read_rows_of, width=self.n_inputs, flat=self.flat.x)
         columns = read_inputs("x", x, self.schema, read)
         require_names("x", columns.names, self.names.x)
@@ -137,7 +134,7 @@ class Model(Labelled):
     experts: Experts
     gates: Gates
     whitening: Whitening
-    closed: Array
+    closed: Array  # (M, Dx), as `close_gates` gives them
     aliases: Array  # as `find_aliases` gives them
     columns: InputColumns = InputColumns()
     flat: Flat = Flat()
@@ -226,7 +223,8 @@ class Model(Labelled):
         """The symbols of Eq. 7.15 in the user's units; NumPy float64 unless traced.
 
         Gates that are not bells are all narrowed by one factor, which changes no density. A batch
-        of models gives a batch of parameters.
+        of models gives a batch of parameters. If training inputs lay far out, these describe the
+        model only within the bulk.
         """
         return in_float64(externalize, self.components, self.whitening)
 
@@ -259,7 +257,7 @@ class Model(Labelled):
     def tail_weights(self) -> np.ndarray | None:
         """(M, 5): with heavy tails, the share of noise at 1, 2, 4.5, 12 and 40 times its scale."""
         logits = self.experts.tails
-        return None if logits is None else in_float64(lambda a: xp.exp(a - xp.logsumexp(a)), logits)
+        return None if logits is None else in_float64(xp.softmax, logits)
 
     @property
     def gate_inputs(self) -> tuple[int, ...]:
@@ -353,11 +351,11 @@ def _working_dtype(arrays: Sequence[Array]) -> np.dtype:
 
 def check_shapes(arrays: dict[str, Array], signature: Sequence[str]) -> dict[str, int]:
     """Check `arrays` against `signature`: a letter for each axis. Returns the axes' sizes."""
-    labels = {"m": "M", "x": "Dx", "y": "Dy", "c": "Dx + Dy"}
+    symbols = {"m": "M", "x": "Dx", "y": "Dy", "c": "Dx + Dy"}
     sizes: dict[str, int] = {}
     for (name, array), axes in zip(arrays.items(), signature):
         expected = tuple(sizes.setdefault(axis, size) for axis, size in zip(axes, array.shape))
         if array.ndim != len(axes) or array.shape != expected:
-            wanted = ", ".join(labels.get(axis, axis) for axis in axes)
+            wanted = ", ".join(symbols.get(axis, axis) for axis in axes)
             raise ValueError(f"{name} must have shape ({wanted}); got {array.shape}.")
     return sizes

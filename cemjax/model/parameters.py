@@ -107,7 +107,7 @@ def join(theta: Parameters) -> Joint:
     Syy = theta.Omega + matmul(Syx, theta.Gamma.mT)
     log_mass = theta.log_alpha + log_volume(theta.Sigma)
     return Joint(
-        xp.exp(log_mass - xp.logsumexp(log_mass)),
+        xp.softmax(log_mass),
         xp.concatenate([theta.mu, theta.nu + matvec(theta.Gamma, theta.mu)], -1),
         xp.block([[theta.Sigma, Syx.mT], [Syx, Syy]]),
     )
@@ -165,7 +165,7 @@ def _typical_spread(covariances: Array) -> Array:
 def _natural_whitening(theta: Parameters) -> Whitening:
     """Units that suit most components, however narrow, wide or far off the others are."""
     log_mass = theta.log_alpha + log_volume(theta.Sigma)
-    votes = 1 + xp.exp(log_mass - xp.logsumexp(log_mass))  # one each, and mass breaks ties
+    votes = 1 + xp.softmax(log_mass)  # one each, and mass breaks ties
     centre = _centre_of_x(theta, log_mass, votes)
     means = theta.nu + matvec(theta.Gamma, centre[None])
     levels = xp.concatenate([means.mean(0, keepdims=True), means])

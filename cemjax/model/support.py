@@ -227,6 +227,7 @@ class Map:
         return y, exponent + xp.log(width) - 2 * xp.log(total)
 
     def _log_distance(self, y: Array, asymptote: Array, distance: Array) -> Array:
+        """A map that is pivoted for queries needs the other two, to keep its digits."""
         return xp.log(distance)
 
     def inserted(self, z: Array) -> Array:

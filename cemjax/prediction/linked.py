@@ -1,11 +1,11 @@
-"""Kernels for a y that is linked to the latent one: moments and scores by quadrature, and grids.
+"""Kernels for a y that is linked to the latent one: moments and scores by quadrature.
 
 Quantiles, samples and distribution functions need none, since a monotone map carries them over.
 """
 
 import dataclasses
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,6 @@ from cemjax.prediction.quantiles import quantile
 N_NODES = 32
 """For each component: nodes of the quadrature, and on a grid the values that are summed exactly."""
 
-N_CELLS = 512
 N_HERMITE = 6
 REACH = 5.5
 
@@ -148,12 +147,12 @@ def crps(block: Block, y: Array) -> Array:
     """(Dy, B) y, less the outer origin, to the integral of (F - [y <= t])^2 over t, by panels."""
     frame = block.frame.in_rank(2)
     is_infinite, y = jnp.isinf(y), block.frame.outer.standardize(y)
-    edges = frame.seen(_covering(block, frame, moments.N_PANELS))
+    edges = frame.seen(covering(block, frame, moments.N_PANELS))
     inner = jnp.clip(y, edges[0], edges[-1])
     values = jnp.concatenate([edges, inner[None]])
     places = jax.vmap(frame.latent)(values)
     # Where rounding has put a value on its asymptote, any point far out will do.
-    places = jnp.clip(places, *_covering(block, frame, 1)[:, None])
+    places = jnp.clip(places, *covering(block, frame, 1)[:, None])
     points: Any = [values, places, *moments.distances(block, places)]
     if block.frame.has_grid:
         points.append(lax.map(block.cdf, jax.vmap(frame.at_most)(lax.stop_gradient(values))))
@@ -172,58 +171,9 @@ def crps(block: Block, y: Array) -> Array:
     return jnp.where(is_infinite, jnp.inf, integral(-1) + integral(1) + abs(y - inner))
 
 
-def _covering(block: Block, frame: Frame, count: int) -> Array:
+def covering(block: Block, frame: Frame, count: int) -> Array:
     """`panel_edges` that reach the values on the bounds, which on a grid lie beyond the walls."""
     low, high = frame.walls
     ends = (frame.standard(frame.map.latent(bound)) for bound in (frame.map.low, frame.map.high))
     walls = map(jnp.where, (frame.map.lower.heaped, frame.map.upper.heaped), ends, (low, high))
     return moments.panel_edges(block, count, tuple(walls))
-
-
-class Cells(NamedTuple):
-    """A grid's values in runs, in order, which are single values where the mass is dense.
-
-    Every field is (P, Dy, B).
-    """
-
-    first: Array  # the standard latent y of the lowest value in each run
-    last: Array
-    masses: Array
-    heights: Array  # the mass of each value; -1 in a run that is empty
-
-    @classmethod
-    def of(cls, block: Block) -> Self:
-        block = lax.stop_gradient(block)
-        frame = block.frame.in_rank(2)
-        last = frame.seen(_covering(block, frame, N_CELLS))
-        step = jnp.where(frame.map.step > 0, frame.map.step, 1)[None]
-        counts = jnp.round(jnp.diff(last, axis=0, prepend=last[:1] - step) / step)
-        below = lax.map(block.cdf, jax.vmap(frame.at_most)(last))
-        masses = jnp.where(counts > 0, jnp.diff(below, axis=0, prepend=0.0), 0)
-        first, last = (jax.vmap(frame.latent)(end) for end in (last - (counts - 1) * step, last))
-        return cls(first, last, masses, jnp.where(counts > 0, masses / counts, -1))
-
-
-def grid_mode(block: Block) -> Array:
-    """(1, B): the standard latent y of the likeliest value on the grid."""
-    cells = Cells.of(block)
-    return jnp.take_along_axis((cells.first + cells.last) / 2, cells.heights.argmax(0)[None], 0)[0]
-
-
-def grid_region(block: Block, level: Array) -> Array:
-    """(2, M + 2, B) standard latent ends of the fewest values that hold the (1, B) `level`."""
-    first, last, masses, heights = (field[:, 0] for field in Cells.of(block))
-    order = jnp.argsort(-heights, axis=0)
-    before = jnp.cumsum(ordered := jnp.take_along_axis(masses, order, 0), 0) - ordered
-    least = jnp.where(before < level, jnp.take_along_axis(heights, order, 0), jnp.inf).min(0)
-    # An empty run goes with the one before it.
-    filled = lax.cummax(jnp.where(heights >= 0, jnp.arange(len(heights))[:, None], 0))
-    is_in = jnp.take_along_axis(heights >= least[None], filled, 0)
-    padded = jnp.pad(is_in, ((1, 1), (0, 0)))
-    ends = [
-        jnp.where(is_in & ~padded[:-2], first, jnp.nan),
-        jnp.where(is_in & ~padded[2:], last, jnp.nan),
-    ]
-    size = len(block.root) + 2
-    padding = ((0, 0), (0, size), (0, 0))
-    return jnp.pad(jnp.sort(jnp.stack(ends), axis=1), padding, constant_values=np.nan)[:, :size]

@@ -41,6 +41,9 @@ from cemjax.prediction.runner import Query, QueryRows, evaluate, with_trend
 from cemjax.tables.columns import find_columns
 from cemjax.tables.frames import Indexes
 
+EXTREME = 4
+"""In deviations of latent y: about as far out as the rows of a large table reach."""
+
 
 @placed
 def predict(model: Predictor, x: Any) -> "Mixture":
@@ -197,7 +200,7 @@ class Mixture:
         A bound is the mode if its point mass is at least a half.
         """
         return self._locations(
-            self._evaluate(modes.mode, frame=self._frame, footprint=4, pairs=True)
+            self._evaluate(modes.mode, frame=self._frame, footprint=4, most_pairs=modes.MOST_STARTS)
         )
 
     @placed
@@ -223,7 +226,9 @@ class Mixture:
         """
         values = centred(self._exact(y), self._outer_scaling.origin)
         return self._lengths(
-            self._evaluate(self._kernels.crps, values, frame=self._frame, pairs=True)
+            self._evaluate(
+                self._kernels.crps, values, frame=self._frame, most_pairs=moments.MOST_FOR_PAIRS
+            )
         )
 
     @placed
@@ -259,7 +264,11 @@ class Mixture:
         levels = self._in_front(read_probabilities("level", level))
         kernel = regions.highest_density_region
         ends = self._evaluate(
-            kernel, levels, frame=self._frame, footprint=regions.FOOTPRINT, pairs=True
+            kernel,
+            levels,
+            frame=self._frame,
+            footprint=regions.FOOTPRINT,
+            most_pairs=regions.MOST_SEARCHED,
         )
         low, high = (unscaling.seen(ends[..., end, :], self._scaling, self._link) for end in (0, 1))
         return low, high
@@ -309,7 +318,9 @@ class Mixture:
             indexes = pair_rows(name, value, column, mixture._indexes)
             link: Any = link_of(self._model, (i,))
             latent, observed = to_latent(column, None, link, scaling)
-            if observed and not is_traced(observed) and xp.isinf(observed.log_jacobian).any():
+            if link and link.inferred:
+                latent = _at_the_edge(column, latent, observed, link, scaling)
+            elif observed and not is_traced(observed) and xp.isinf(observed.log_jacobian).any():
                 raise ValueError(f"{name} must lie in {link.support}.")
             given = (*mixture._given, (latent, observed))
             mixture = dataclasses.replace(mixture, _given=given, _indexes=indexes)
@@ -428,6 +439,14 @@ def _without_ends(argument: str, values: Any, high: Any) -> Any:
             f"{argument} must hold values. Only log_prob and posterior take an Interval."
         )
     return values
+
+
+def _at_the_edge(y: Any, latent: Any, observed: Any, link: Link, scaling: Scaling) -> Any:
+    """Centred `latent` y. A value beyond a bound that was only a guess counts as an extreme one."""
+    (low,), *_ = link.support.arrays(1)
+    _, (offset,), (scale,) = readable(scaling)
+    edge = xp.where(y <= float(low), offset - EXTREME * scale, offset + EXTREME * scale)
+    return xp.where(xp.isinf(observed.log_jacobian), edge.astype(latent.dtype), latent)
 
 
 @program(maps=30, n_static=1)

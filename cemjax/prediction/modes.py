@@ -17,9 +17,10 @@ from cemjax._backend.linalg import (
     triangularize,
 )
 from cemjax.prediction.blocks import Block, each_component, normalize, transform
-from cemjax.prediction.linked import for_peaks, grid_mode
+from cemjax.prediction.grids import grid_mode
+from cemjax.prediction.linked import for_peaks
 
-_MOST_STARTS = 64
+MOST_STARTS = 64
 _MAX_STEPS = 200
 _MOST_GROWTH = 3
 """Of a step over the one before, so that an ascent seldom leaps a valley."""
@@ -56,8 +57,8 @@ def _highest(block: Block) -> Array:
     basis = _basis(fixed.factor)
 
     starts = fixed.means
-    if len(peaks) > _MOST_STARTS:
-        chosen = fixed.foremost(_MOST_STARTS // 2)
+    if len(peaks) > MOST_STARTS:
+        chosen = fixed.foremost(MOST_STARTS // 2)
         starts = jnp.take_along_axis(starts, chosen[None], 1)
         matters = jnp.take_along_axis(matters, chosen, 0)
 

@@ -13,7 +13,7 @@ from cemjax.model.noise import Observed
 from cemjax.prediction.blocks import Block, each_component, normalize
 from cemjax.prediction.normal import normal_pdf
 
-_MOST_FOR_PAIRS = 640
+MOST_FOR_PAIRS = 640
 N_PANELS = 160
 
 
@@ -87,7 +87,7 @@ def mean_distance(gap: Array, deviation: Array) -> Array:
 
 def crps(block: Block, y: Array) -> Array:
     """(Dy, B) centred y to (Dy, B) values of E|Y - y| - E|Y - Y'| / 2."""
-    between = _between_pairs if len(block.root) <= _MOST_FOR_PAIRS else _between_by_panels
+    between = _between_pairs if len(block.root) <= MOST_FOR_PAIRS else _between_by_panels
     gaps = block.means - block.scaling.standardize(y)[:, None]
     score = block.average(mean_distance(gaps, block.deviations)) - between(block) / 2
     return jnp.where(jnp.isinf(y), jnp.inf, score)

@@ -14,7 +14,8 @@ from cemjax.model.noise import log_normal
 from cemjax.model.whitening import reach_of
 from cemjax.prediction.blocks import Block, each_component, sum_leading
 from cemjax.prediction.frame import Frame
-from cemjax.prediction.linked import for_peaks, grid_region
+from cemjax.prediction.grids import grid_region
+from cemjax.prediction.linked import for_peaks
 from cemjax.prediction.moments import panel_edges
 from cemjax.prediction.normal import normal_cdf
 from cemjax.prediction.roots import find_root
@@ -23,7 +24,7 @@ _KNOTS = np.array([-9, -5, -3.5, -2.5, -1.8, -1.2, -0.7, -0.3])
 _KNOTS = np.concatenate([_KNOTS, [0], -_KNOTS[::-1]])
 """Where to look for a change of slope, in deviations about each component's mean."""
 
-_MOST_SEARCHED, _MOST_PEAKS = 64, 12
+MOST_SEARCHED, _MOST_PEAKS = 64, 12
 """Beyond so many components, only the foremost get knots, and only so many peaks are covered."""
 
 _LEAST_POINT_MASS = 1e-4
@@ -160,7 +161,7 @@ def _with_point_masses(
 def _continuous(density: _Density, knots: Array, level: Array, n_components: int) -> Array:
     """The (2, R, B) ends of the region with mass `level`, apart from any point masses."""
     profile = _profile(lax.stop_gradient(density), knots, level)
-    n_peaks = _MOST_PEAKS if len(density.means) > _MOST_SEARCHED else len(density.means)
+    n_peaks = _MOST_PEAKS if len(density.means) > MOST_SEARCHED else len(density.means)
     ends = _ends(density, profile, level, n_peaks)
     return jnp.pad(ends, ((0, 0), (0, n_components - n_peaks), (0, 0)), constant_values=np.nan)
 
@@ -176,7 +177,7 @@ def _knots(block: Block) -> Array:
     """(G, K, B) points at which to look for a change of slope."""
     block = lax.stop_gradient(block)
     means, deviations = block.means[0], jnp.broadcast_to(block.deviations[0], block.means[0].shape)
-    if len(means) <= _MOST_SEARCHED:
+    if len(means) <= MOST_SEARCHED:
         offsets = _KNOTS.astype(means.dtype)[None, :, None]
         return means[:, None] + deviations[:, None] * offsets
     chosen, offsets = block.foremost(32), np.array([-1.5, 0, 1.5], means.dtype)[None, :, None]

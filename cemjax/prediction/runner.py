@@ -32,18 +32,18 @@ class Query(NamedTuple):
         outputs: the outputs that the block is over.
         footprint: how many values the kernel holds for each component of a row, relative to the
             simple kernels.
-        pairs: whether it goes through `each_component`.
+        most_pairs: up to how many components it takes through `each_component`.
     """
 
     kernel: Callable[..., Array]
     outputs: Outputs
     footprint: int = 1
-    pairs: bool = False
+    most_pairs: int = 1
 
     def block_rows(self, model: Predictor) -> int:
         profile, footprint = hardware.current(), self.footprint
-        if self.pairs and profile.is_accelerator:
-            footprint *= min(model.architecture.n_gaussians, 64)  # beyond, kernels change method
+        if profile.is_accelerator:
+            footprint *= min(model.architecture.n_gaussians, self.most_pairs)
         # With 8 rows along its last axis, a quadrature takes over three times as long.
         return max(32, profile.block_rows(model.floats_per_row) >> (footprint.bit_length() - 1))
 

@@ -37,7 +37,7 @@ class Prior(NamedTuple):
             has a weak prior with heavy tails.
         noise_variance: variance of the pseudo-rows that each expert is given. By default it is
             the geometric mean of the experts' own variances.
-        noise_count: how many such pseudo-rows.
+        noise_count: how many such pseudo-rows; by default 2.
         slope_spread: precision of each expert's slopes about the mean over experts.
         noise_floor: the least variance of an expert. By default it is the variance of the
             rounding in y.

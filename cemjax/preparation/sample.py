@@ -11,7 +11,6 @@ from cemjax._backend import xp
 from cemjax._backend.programs import program
 from cemjax._backend.trees import add, concatenate, is_traced, readable
 from cemjax._backend.xp import Array
-from cemjax.data.checks import Data
 from cemjax.data.rows import Rows
 
 T = TypeVar("T")
@@ -135,17 +134,3 @@ def _sample_of(chunk: Rows, n_earlier: Array, n_rows: Array) -> Rows:
         return rows.map(lambda leaf: leaf[:, ranks[mine]])
     index = xp.searchsorted(xp.cumsum(present, dtype=np.int32), ranks, side="right")
     return rows.map(lambda leaf: xp.where(mine[None], leaf[:, index], 0))
-
-
-def require_in_range(data: Data, origin: np.ndarray, extent: Extent) -> None:
-    """Raise if a column of `data` was lost in the cast down."""
-    limits = np.finfo(origin.dtype)
-    size = np.maximum(abs(origin), np.maximum(abs(extent.low), abs(extent.high)))
-    for column in np.flatnonzero(~((size > limits.tiny / limits.eps) & (size < limits.max / 4))):
-        is_output = column >= data.n_inputs
-        side, index = data.sides[int(is_output)], column - is_output * data.n_inputs
-        if size[column] != 0 or side.values[data.present, index].any():
-            raise ValueError(
-                f"Column {side.names[index] if side.names else int(index)!r} of {side.argument} is "
-                f"too large or too small for {origin.dtype}. Rescale it, or set jax_enable_x64."
-            )

@@ -28,14 +28,14 @@ class Preprocessing(NamedTuple):
         weight_scale: the factor that brings weights averaging less than 1 up to that.
         variances: of each whitened input, over all rows; 0 for one that is ignored.
         aliases: as in a `Model`.
-        log_volume: what a log density of whitened x gains in the user's units.
+        x_log_jacobian: what a log density of whitened x gains in the user's units.
     """
 
     whitening: Whitening
     outliers: OutlierLimits
     weight_scale: Array
     variances: Inputs
-    log_volume: Array
+    x_log_jacobian: Array
     aliases: Array
 
     def apply(self, rows: Rows) -> Rows:
@@ -104,7 +104,7 @@ def choose_preprocessing(
         outliers,
         weight_scale=xp.maximum(1, extent.n_rows.astype(origin.dtype) / extent.weight),
         variances=Inputs(variances, gate_variances),
-        log_volume=log_stretch + x.scaling.log_jacobian,
+        x_log_jacobian=log_stretch + x.scaling.log_jacobian,
         aliases=find_aliases(architecture, standard, sum_over_rows, x.two_valued & is_read),
     )
     return preprocessing, sample

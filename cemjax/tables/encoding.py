@@ -93,17 +93,17 @@ def _split(
     return [next(numeric) if e is None else Categories.of(*e) for e in entries], floats.dtype
 
 
-def learn_schema(parts: Iterable[tuple[Any, Any]], argument: str = "x") -> Schema:
+def learn_schema(parts: Iterable[tuple[Any, Any]]) -> Schema:
     """One schema for all the (table, weights) `parts`. Rows of no weight have no say."""
     tallies: list[_Tally] = []
     names, weight, n_rows = None, 0.0, 0
     for x, weights in parts:
-        table = _as_columns(argument, x)
-        columns, _ = _split(argument, table, None)
+        table = _as_columns("x", x)
+        columns, _ = _split("x", table, None)
         own, size = getattr(table, "names", None), table.shape[0]
         if not tallies:
             names, tallies = own, [_Tally(isinstance(table, Table)) for _ in columns]
-        require_columns(argument, len(columns), own, len(tallies), names)
+        require_columns("x", len(columns), own, len(tallies), names)
         weights = np.ones(size) if weights is None else np.ravel(to_floats("weights", weights))
         if len(weights) == size:  # or else the reader of the rows will object
             weights = np.where(weights > 0, weights, 0)
@@ -112,12 +112,12 @@ def learn_schema(parts: Iterable[tuple[Any, Any]], argument: str = "x") -> Schem
                 tally.add(column, weights)
     unit = min(1, weight / max(n_rows, 1))
     named = labels("x", len(tallies), names)
-    schema = Schema(names, tuple(t.coding(argument, n, unit) for t, n in zip(tallies, named)))
+    schema = Schema(names, tuple(t.coding(n, unit) for t, n in zip(tallies, named)))
     sources = schema.sources
     if len(sources) > MAX_INPUTS >= len(tallies):
         widest, width = collections.Counter(sources).most_common(1)[0]
         raise ValueError(
-            f"The levels and gaps of {argument} make {len(sources)} inputs, over the limit of "
+            f"The levels and gaps of x make {len(sources)} inputs, over the limit of "
             f"{MAX_INPUTS}. Column {named[widest]!r} makes {width}: merge its rare levels, "
             "or drop it."
         )
@@ -148,7 +148,7 @@ class _Tally:
         if len(some := known[:: 1 + len(known) // ROWS_FOR_MEDIAN]):
             self.medians.append((_median(column[some], weights[some]), weights[known].sum()))
 
-    def coding(self, argument: str, name: str, unit: float) -> Numbers | Levels:
+    def coding(self, name: str, unit: float) -> Numbers | Levels:
         if not (self.levels or self.medians) and self.is_table:  # whose type may yet be any
             return Levels(None, (None,))
         if not self.levels:
@@ -156,9 +156,9 @@ class _Tally:
             return Numbers(typical, bool(self.gaps))
         if self.medians:
             raise ValueError(
-                f"Column {name!r} of {argument} holds numbers in one place and text in another."
+                f"Column {name!r} of x holds numbers in one place and text in another."
             )
-        _require_categories(f"Column {name!r} of {argument}", self, unit)
+        _require_categories(f"Column {name!r} of x", self, unit)
         counts = self.levels + collections.Counter({None: self.gaps})
         ordered = sorted(counts, key=lambda level: (level is None, level or ""))
         commonest = max(ordered, key=counts.__getitem__)
@@ -235,7 +235,19 @@ def schema_for(parts: Sequence[tuple[Any, Any]], init: Any = None) -> Schema | N
     """That of the model `init`; or if any of the (x, weights) `parts` is a table, theirs."""
     if (known := getattr(init, "schema", None)) and known.indicators:
         return known
-    return learn_schema(parts) if any(as_table("x", x) for x, _ in parts) else None
+    if not any(as_table("x", x) for x, _ in parts):
+        return None
+    require_levels("init", init)
+    return learn_schema(parts)
+
+
+def require_levels(argument: str, model: Any) -> None:
+    """Raise if `model` has indicators, but no longer knows which levels they stand for."""
+    if getattr(model, "schema", True) is None and model.columns.indicators:
+        raise ValueError(
+            f"{argument} has lost its levels, which do not pass through JAX transformations. Pass "
+            "original.encode(x) in place of the table."
+        )
 
 
 def read_inputs(

@@ -119,7 +119,7 @@ class Evidence(NamedTuple):
         of_noise = (self.is_present * np.log(self.noise).mean(1, keepdims=True)).sum() / 2
         return of_noise - log_determinant(self.whitener).sum()
 
-    def spend(self) -> Settings:
+    def gradient_in_place(self) -> Settings:
         """The gradient of the `loss`, which is worked out in the memory of the matrices."""
         settings, inputs, is_present, same_group, places, r, decay, slope, whitener, residuals = (
             self
@@ -149,7 +149,7 @@ class Evidence(NamedTuple):
 
 def loss(settings: Settings, blocks: Sample) -> tuple[float, Settings]:
     evidence = Evidence.of(settings, blocks)
-    return evidence.loss, evidence.spend()
+    return evidence.loss, evidence.gradient_in_place()
 
 
 def _in_one_group(blocks: Sample) -> Any:
