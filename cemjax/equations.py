@@ -208,8 +208,8 @@ def _require_comparable(model: Model, other: Model) -> None:
             raise TypeError(f"The equations need a Model; got {type(each).__name__}.")
     if (other.n_components, other.support) != (model.n_components, model.support):
         raise ValueError("The two models must have the same number of components, and one support.")
-    links = [jax.tree.leaves(each.link) for each in (model, other)]
-    same_link = is_traced(links) or np.allclose(*readable(links), rtol=1e-6, atol=0)
+    ours, theirs = readable([jax.tree.leaves(each.link) for each in (model, other)])
+    same_link = is_traced(ours, theirs) or np.allclose(ours, theirs, rtol=1e-6, atol=0)
     same_levels = not (model.schema and other.schema) or model.schema.labels == other.schema.labels
     if not (same_link and same_levels):
         raise ValueError(
