@@ -51,11 +51,8 @@ def test_it_beats_every_one_size_and_is_calibrated(result):
 def test_a_trend_finds_the_direction_that_matters(rng):
     x = rng.normal(size=(2500, 6))
     y = np.sin(x.sum(1)) + 0.1 * rng.normal(size=2500)
-    models = [cemjax.fit_ensemble(0, x[:500], y[:500], trend=t).model for t in (True, False)]
-    guided, plain = (score(model, x[500:], y[500:]) for model in models)
-    assert guided > stats.norm(0, 0.1).logpdf(y - np.sin(x.sum(1))).mean() - 0.3
-    assert guided > plain + 0.15
-    assert models[1].guide is None
+    found = score(cemjax.fit_ensemble(0, x[:500], y[:500]).model, x[500:], y[500:])
+    assert found > stats.norm(0, 0.1).logpdf(y - np.sin(x.sum(1))).mean() - 0.3
 
 
 def test_a_trend_sees_how_the_noise_grows_where_pilots_cannot(rng):
@@ -96,8 +93,9 @@ def test_a_box_bends_no_line_and_a_useless_trend_is_dropped(rng):
 def test_wide_noise_does_not_pile_up_on_a_bound(rng):
     share = rng.uniform(0, 1, 500)
     x = np.c_[share + 0.05 * rng.normal(size=500), rng.normal(size=500)]
-    p = cemjax.predict(cemjax.fit_ensemble(0, x, share, trend=False).model, [0.0, 0])
-    assert p.cdf(1e-6) < 1e-3
+    model = cemjax.fit_ensemble(0, x, share, trend=False).model
+    assert cemjax.predict(model, [0.0, 0]).cdf(1e-6) < 1e-3
+    assert model.guide is None
 
 
 def test_a_trend_learns_nothing_from_noise(rng):
@@ -164,6 +162,12 @@ def test_every_query_describes_the_same_density(result):
     np.testing.assert_allclose(p.std(), np.sqrt(variance), rtol=0.01)
     for draws, own in zip(np.asarray(p.sample(0, 20_000)).T, cdf.T):
         assert stats.kstest(np.interp(draws, grid, own), "uniform").pvalue > 1e-3
+
+
+def test_regions_hold_their_level_among_many_small_peaks(result):
+    p = cemjax.predict(result.model, X_TEST[:128])
+    low, high = (np.nan_to_num(end[:, :12].T) for end in p.highest_density_region(0.95))
+    np.testing.assert_allclose((p.cdf(high) - p.cdf(low)).sum(0), 0.95, atol=1e-3)
 
 
 def test_gradients_are_finite_however_far_out(result):

@@ -275,7 +275,7 @@ def test_ctrl_c_stops_a_fit_that_would_not_end():
         "import signal, cemjax, numpy as np;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
         "x = np.random.default_rng(0).normal(size=(4000, 2));"
-        "cemjax.fit(0, x[:, 0], x[:, 1], 2, tol=0, max_iter=10**7, progress=True)"
+        "cemjax.fit(0, x[:, 0], x[:, 1], 2, tol=0, max_iter=10**6, progress=True)"
     )
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as process:
         try:

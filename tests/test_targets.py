@@ -142,7 +142,7 @@ def test_the_gradient_on_intervals_matches_autodiff(tails, x64):
 
     @jax.jit
     def both(model):
-        rows = cemjax.equations._whitened(model, cemjax.equations._read(model, None, X, y, None))
+        rows = cemjax.equations._read(model, None, X, y, None).whitened(model.whitening)
         sums = block_statistics(
             model.components, model.components.evaluate(rows), rows.weights, False, False
         )

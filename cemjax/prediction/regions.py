@@ -27,6 +27,9 @@ _KNOTS = np.concatenate([_KNOTS, [0], -_KNOTS[::-1]])
 MOST_SEARCHED, _MOST_PEAKS = 64, 12
 """Beyond so many components, only the foremost get knots, and only so many peaks are covered."""
 
+_N_PANELS = 221
+"""Between those knots. With 61, a peak went unseen on 3% of an ensemble's rows."""
+
 _LEAST_POINT_MASS = 1e-4
 
 FOOTPRINT = len(_KNOTS)
@@ -185,7 +188,7 @@ def _knots(block: Block) -> Array:
     own = (means[:, None] + deviations[:, None] * offsets).reshape(-1, means.shape[-1])
     ends = block.means[0] + 9 * block.deviations[0], 9 * block.deviations[0] - block.means[0]
     span = jnp.stack([ends[0].max(0), -ends[1].max(0)])
-    return jnp.concatenate([own, span, panel_edges(block, 61)[:, 0]]).reshape(-1, 16, own.shape[-1])
+    return jnp.concatenate([own, span, panel_edges(block, _N_PANELS)[:, 0]]).reshape(-1, 16, own.shape[-1])
 
 
 def _profile(density: _Density, groups: Array, level: Array) -> _Profile:

@@ -61,7 +61,7 @@ class Neighbours(NamedTuple):
     def floats_per_row(self) -> int:
         return self.near.shape[-1] * math.prod(self.places.shape[-2:]) + 4 * N_NEIGHBOURS**2
 
-    def __call__(self, inputs: Array, least: Array, groups: Any = None) -> Array:
+    def __call__(self, inputs: Array, least: Array = 0, groups: Any = None) -> Array:
         """(2 D, B) inputs to (2 Dy + 3, B) values.
 
         They are the mean and the nearest row's y; and the logs of how far off the neighbours are,
