@@ -4,6 +4,7 @@ Either way there is something latent, a scale or the value itself, and the sums 
 are their expectations. So the bound Q and its steps serve unchanged.
 """
 
+import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -91,11 +92,12 @@ def heavy_tailed(
     ladder = LADDER.astype(residuals.dtype)
     each = jax.vmap(lambda c: gaussian(residuals / c, log_diagonal - jnp.log(c), observed))(ladder)
     log_joint = jax.nn.log_softmax(logits).T[..., None] + each.log_density
-    top = jax.lax.stop_gradient(log_joint.max(0))
+    # Written out, sums over so few scales fuse with their terms, where reductions would not.
+    top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, log_joint))
     odds = jnp.exp(log_joint - top[None])
-    total, ladder = odds.sum(0), ladder[:, None, None]
+    total, ladder = functools.reduce(jnp.add, odds), ladder[:, None, None]
     rungs = odds / total[None]
-    precision = (rungs / ladder**2).sum(0)
+    precision = functools.reduce(jnp.add, odds / ladder**2) / total
     pulls, spread = precision[None] * residuals, None
     if each.spread is not None:
         pulls = ((rungs / ladder)[:, None] * each.pulls).sum(0)

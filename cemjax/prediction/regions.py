@@ -188,7 +188,9 @@ def _knots(block: Block) -> Array:
     own = (means[:, None] + deviations[:, None] * offsets).reshape(-1, means.shape[-1])
     ends = block.means[0] + 9 * block.deviations[0], 9 * block.deviations[0] - block.means[0]
     span = jnp.stack([ends[0].max(0), -ends[1].max(0)])
-    return jnp.concatenate([own, span, panel_edges(block, _N_PANELS)[:, 0]]).reshape(-1, 16, own.shape[-1])
+    return jnp.concatenate([own, span, panel_edges(block, _N_PANELS)[:, 0]]).reshape(
+        -1, 16, own.shape[-1]
+    )
 
 
 def _profile(density: _Density, groups: Array, level: Array) -> _Profile:
