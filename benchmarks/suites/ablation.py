@@ -23,7 +23,7 @@ N_PARTS, HELD_OUT = 8, 300
 def altered(owner: Any, name: str, change: Callable[[Any], Any]) -> Any:
     """A context in which `change` is applied to what the function `name` returns."""
     original = getattr(owner, name)
-    return mock.patch.object(owner, name, lambda *arguments: change(original(*arguments)))
+    return mock.patch.object(owner, name, lambda *a, **options: change(original(*a, **options)))
 
 
 def with_chosen_priors(found: list[recipes.Recipe]) -> list[recipes.Recipe]:

@@ -1,5 +1,6 @@
 """The Gaussian mixtures of one block of rows, after conditioning and marginalising."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -43,10 +44,11 @@ def each_component(function: Callable[[Any], T], values: Any) -> T:
     return jax.vmap(function)(values) if is_at_once else lax.map(function, values)
 
 
-def sum_leading(values: Array) -> Array:
-    """XLA's CPU back end runs this product up to three times as fast as the sum it stands for."""
-    ones = jnp.ones((1, len(values)), values.dtype)
-    return matmul(ones, values.reshape(len(values), -1)).reshape(values.shape[1:])
+def summed(values: Array, axis: int = 0) -> Array:
+    """`values.sum(axis)` as a product, which XLA's CPU back end runs up to three times as fast."""
+    before, (size, *after) = values.shape[:axis], values.shape[axis:]
+    ones = jnp.ones((*before, 1, size), values.dtype)
+    return matmul(ones, values.reshape(*before, size, math.prod(after))).reshape(*before, *after)
 
 
 def normalize(logits: Array) -> tuple[Array, Array]:
@@ -88,9 +90,7 @@ class Block(NamedTuple):
 
     def average(self, values: Array) -> Array:
         """(Dy, M, B) values of the components to their (Dy, B) weighted mean."""
-        # XLA's CPU back end runs this product up to three times as fast as the sum it stands for.
-        ones = jnp.ones((len(values), 1, len(self.log_weights)), values.dtype)
-        return matmul(ones, self.weights[None] * values)[:, 0]
+        return summed(self.weights[None] * values, 1)
 
     def residuals(self, y: Array) -> Array:
         """(Dy, B) standard y to (Dy, M, B) values of U (y - mean)."""

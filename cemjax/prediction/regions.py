@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from cemjax.model.noise import log_normal
 from cemjax.model.whitening import reach_of
-from cemjax.prediction.blocks import Block, each_component, sum_leading
+from cemjax.prediction.blocks import Block, each_component, summed
 from cemjax.prediction.frame import Frame
 from cemjax.prediction.grids import grid_region
 from cemjax.prediction.linked import for_peaks
@@ -53,9 +53,9 @@ class _Density(NamedTuple):
         log_joint = self.log_weights + log_normal(jnp.log(sharpness), z[None])
         top = lax.stop_gradient(log_joint.max(0))
         shares, pulls = jnp.exp(log_joint - top[None]), -z * sharpness
-        total = sum_leading(shares)
-        slope = sum_leading(shares * pulls) / total
-        bend = sum_leading(shares * (jnp.square(pulls - slope[None]) - sharpness**2)) / total
+        total = summed(shares)
+        slope = summed(shares * pulls) / total
+        bend = summed(shares * (jnp.square(pulls - slope[None]) - sharpness**2)) / total
         tilts = (0, 0, 0) if self.frame is None else self.frame.tilts(y)
         return top + jnp.log(total) + tilts[0], slope + tilts[1], bend + tilts[2]
 
@@ -188,9 +188,8 @@ def _knots(block: Block) -> Array:
     own = (means[:, None] + deviations[:, None] * offsets).reshape(-1, means.shape[-1])
     ends = block.means[0] + 9 * block.deviations[0], 9 * block.deviations[0] - block.means[0]
     span = jnp.stack([ends[0].max(0), -ends[1].max(0)])
-    return jnp.concatenate([own, span, panel_edges(block, _N_PANELS)[:, 0]]).reshape(
-        -1, 16, own.shape[-1]
-    )
+    grid = panel_edges(block, _N_PANELS)[:, 0]
+    return jnp.concatenate([own, span, grid]).reshape(-1, 16, own.shape[-1])
 
 
 def _profile(density: _Density, groups: Array, level: Array) -> _Profile:
