@@ -240,7 +240,9 @@ def _landmarks(density: _Density, profile: _Profile, count: int) -> tuple[Array,
             _, slope, bend = density.expand(y)
             return sign * slope * density.finest, sign * bend * density.finest
 
-        return find_root(rising, low, high, start, density.finest)
+        # One at a time, so that padding, whose bracket is empty, costs nothing.
+        brackets = low[:, None], high[:, None], start[:, None]
+        return each_component(lambda each: find_root(rising, *each, density.finest), brackets)[:, 0]
 
     scores = jnp.where(holds_peak, jnp.maximum(heights[:-1], heights[1:]), -jnp.inf)
     scores, cells = lax.top_k(scores.T, count)
@@ -251,5 +253,6 @@ def _landmarks(density: _Density, profile: _Profile, count: int) -> tuple[Array,
     between = (cells[None, :-1] < index) & (index <= cells[None, 1:])
     lowest = jnp.where(between, heights[:, None], jnp.inf).argmin(0)
     low, high = (jnp.clip(knot(lowest + shift), peaks[:-1], peaks[1:]) for shift in (-1, 1))
-    valleys = jnp.where(cells[1:] < last, turning_point(1, low, high, knot(lowest)), knots[-1:])
+    low, high = (jnp.where(cells[1:] < last, end, knots[-1:]) for end in (low, high))
+    valleys = turning_point(1, low, high, knot(lowest))
     return peaks, jnp.concatenate([knots[:1], valleys, knots[-1:]])
