@@ -240,9 +240,11 @@ def _landmarks(density: _Density, profile: _Profile, count: int) -> tuple[Array,
             _, slope, bend = density.expand(y)
             return sign * slope * density.finest, sign * bend * density.finest
 
+        def of_one(bracket: tuple[Array, Array, Array]) -> Array:
+            return find_root(rising, *bracket, density.finest)
+
         # One at a time, so that padding, whose bracket is empty, costs nothing.
-        brackets = low[:, None], high[:, None], start[:, None]
-        return each_component(lambda each: find_root(rising, *each, density.finest), brackets)[:, 0]
+        return each_component(of_one, (low[:, None], high[:, None], start[:, None]))[:, 0]
 
     scores = jnp.where(holds_peak, jnp.maximum(heights[:-1], heights[1:]), -jnp.inf)
     scores, cells = lax.top_k(scores.T, count)
