@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -26,15 +27,20 @@ ROWS_FOR_NETWORK, SPLITS_FOR_NETWORK = 400, 5
 """The network is slow, so it stops at so many test rows, or at so many splits."""
 
 
+def coverage(p: Any, y: np.ndarray) -> float:
+    """The percentage of y in its 90% interval. One whose ends are NaN holds nothing."""
+    low, high = (np.asarray(end, float) for end in p.interval(0.9))
+    return 100 * float(np.mean((low <= y) & (y <= high)))
+
+
 def score(seed: int, split: datasets.Split, effort: float) -> dict[str, float]:
     model = cemjax.fit_ensemble(seed, split.x, split.y, effort=effort, progress=False).model
     p, y = cemjax.predict(model, split.x_test), split.y_test
-    low, high = map(np.asarray, p.interval(0.9))
     return {
         "nll": -np.asarray(p.log_prob(y), float).mean(),
         "rmse": np.sqrt(np.mean((np.asarray(p.mean()) - y) ** 2)),
         "crps": np.asarray(p.crps(y), float).mean(),
-        "coverage": 100 * np.mean((low <= y) & (y <= high)),
+        "coverage": coverage(p, y),
     }
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 import cemjax
@@ -46,6 +47,8 @@ def run(settings: Settings) -> Iterator[Row]:
         x, y = Shape(n_rows + N_QUERIED, settings.choose(4, SMALL.n_inputs), 1, 0).draw()
         training, test = (x[:n_rows], y[:n_rows]), (x[n_rows:], y[n_rows:])
         fit = partial(cemjax.fit_ensemble, 0, *training, effort=settings.effort, progress=False)
+        if not settings.quick:
+            jax.clear_caches()
         seconds, result = timed(fit)
         cells = {
             "Cold (s)": seconds,

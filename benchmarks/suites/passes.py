@@ -25,10 +25,10 @@ SPEED_UP = "Speed-up over gmmx"
 
 
 def operations(shape: Shape) -> int:
-    """Those in the matrix products of a pass: logits, two moment sums, and the experts'."""
+    """Those in the matrix products of every pass: logits, the gates' sums, and the experts'."""
     n_rows, inputs, outputs, size = shape
     features = (inputs + 1) * (inputs + 2) // 2
-    return n_rows * size * (6 * features + 4 * outputs * (1 + inputs + outputs))
+    return n_rows * size * (4 * features + 4 * outputs * (1 + inputs + outputs))
 
 
 def compare(shape: Shape, settings: Settings, rate: float | None = None) -> Row:

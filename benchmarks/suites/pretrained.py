@@ -1,5 +1,6 @@
 """`fit_ensemble` on a thousand rows, beside the published CRPS of two pretrained models."""
 
+import statistics
 from collections.abc import Iterator
 
 import numpy as np
@@ -58,5 +59,5 @@ def run(settings: Settings) -> Iterator[Row]:
         cells = {"cemjax": crps, **dict(zip(("TabPFN-2.5", "TabICL"), PUBLISHED[name]))}
         yield Row("CRPS", name, cells | {"Over the better": ratios[-1], "90% coverage": coverage})
     if len(ratios) == len(PUBLISHED):
-        mean = np.exp(np.log(ratios).mean())
+        mean = statistics.geometric_mean(ratios)
         yield Row("CRPS", "Geometric mean", {"Over the better": mean})

@@ -1,5 +1,6 @@
 """`fit_ensemble` on tables as they come, against boosted trees, a forest and a survival model."""
 
+import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from benchmarks import datasets, forests, peers, raw_data, survival
 from benchmarks.raw_data import Split, Table
 from benchmarks.records import Row
 from benchmarks.settings import Settings, Skipped
+from benchmarks.suites.accuracy import coverage
 from benchmarks.timing import timed
 
 TEN_YEARS = 3652.5
@@ -23,7 +25,6 @@ def fit(frame: Any, y: Any, settings: Settings) -> Any:
 
 def scores(p: Any, y: np.ndarray, bounds: tuple[float, float]) -> dict[str, float]:
     """The CRPS of a prediction, and the percentages that it covers and that are impossible."""
-    low, high = (np.asarray(each, float) for each in p.interval(0.9))
 
     def cdf(bound: float, side: int) -> float:
         """Far enough outside the bound for float32 to leave out a point mass on it."""
@@ -34,7 +35,7 @@ def scores(p: Any, y: np.ndarray, bounds: tuple[float, float]) -> dict[str, floa
     above = 1 - cdf(bounds[1], 1) if np.isfinite(bounds[1]) else 0
     return {
         "crps": forests.crps(np.asarray(p.quantile(forests.LEVELS), float), y),
-        "coverage": 100 * float(np.mean((low <= y) & (y <= high))),
+        "coverage": coverage(p, y),
         "impossible": 100 * (below + above),
     }
 
@@ -82,7 +83,7 @@ def summary(label: str, rows: list[Row]) -> Row:
     ratios = np.array([row.raw["ratio"] for row in rows])
     cells = {
         "Tables": len(rows),
-        "Geometric mean": np.exp(np.log(ratios).mean()),
+        "Geometric mean": statistics.geometric_mean(ratios),
         "Worst": ratios.max(),
     }
     return Row("CRPS over the best rival's", label, cells)

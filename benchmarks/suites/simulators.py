@@ -116,6 +116,8 @@ def run(settings: Settings) -> Iterator[Row]:
         raise Skipped("every task, since each needs --data and has no quick mode")
     peers.require("sklearn")
     for name in filter(settings.wants, TASKS):
+        if not (settings.data / f"sbibm_{name}.npz").exists():
+            raise Skipped(f"{name}, for want of a file in the data folder")
         fits = {"cemjax": ensemble, "Mixture density network": density_network}
         fits |= {"cemjax on learnt features": on_learnt_features} if name == "slcp" else {}
         for size in SIZES:

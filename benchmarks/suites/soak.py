@@ -10,6 +10,7 @@ import cemjax
 from benchmarks import datasets, peers
 from benchmarks.records import Row
 from benchmarks.settings import Settings
+from benchmarks.suites.accuracy import coverage
 from benchmarks.suites.fits import n_components
 
 N_TABLES, MOST_ROWS, FEWEST_ROWS, MOST_COLUMNS, MOST_LEVELS = 100, 2000, 60, 40, 10
@@ -115,13 +116,12 @@ def examine(split: datasets.Split, effort: float) -> dict[str, Any]:
         excess = crps - theirs
         if not excess.mean() <= 3 * excess.std(ddof=1) / len(excess) ** 0.5 + resolution:
             faults.append(f"ensemble: behind the {name}")
-    low, high = map(np.asarray, p.interval(0.9))
     best = min(each.mean() for each in rivals.values())
     return {
         "Rows": len(x),
         "Inputs": x.shape[1],
         "CRPS over the better baseline's": (crps.mean() + resolution) / (best + resolution),
-        "90% coverage": 100 * np.mean((low <= y_test) & (y_test <= high)),
+        "90% coverage": coverage(p, y_test),
         "Faults": "; ".join(faults) or "none",
     }
 
@@ -134,13 +134,14 @@ def run(settings: Settings) -> Iterator[Row]:
         if settings.wants(name):
             found[name] = examine(split, settings.effort)
             print(name, found[name], flush=True)
+    if settings.sets:  # a summary of some would replace that of all
+        yield from (Row("Chosen tables", name, each) for name, each in found.items())
+        return
     ratios = {name: each["CRPS over the better baseline's"] for name, each in found.items()}
     cells = {
         "Tables": len(found),
         "Passed": sum(each["Faults"] == "none" for each in found.values()),
-        "CRPS over the better baseline's, geometric mean": np.exp(
-            np.log([*ratios.values()]).mean()
-        ),
+        "CRPS over the better baseline's, median": np.median([*ratios.values()]),
         "90% coverage, median": np.median([each["90% coverage"] for each in found.values()]),
     }
     yield Row("All tables", "Defaults", cells, found)

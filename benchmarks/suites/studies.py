@@ -1,6 +1,7 @@
 """What a script that fits many things waits for: compiling, and an answer to Ctrl-C."""
 
 import signal
+import statistics
 import subprocess
 import sys
 import time
@@ -56,7 +57,7 @@ def first_calls(repeats: int) -> Iterator[Row]:
         [in_new_process(script.format(call))[1] for call in FIRST_CALLS.values()]
         for _ in range(repeats)
     ]
-    medians = [sorted(times)[repeats // 2] for times in zip(*rounds)]
+    medians = [statistics.median(times) for times in zip(*rounds)]
     for label, seconds in zip(FIRST_CALLS, medians):
         yield Row(
             "In a new process", label, {"Seconds": seconds, "In first fits": seconds / medians[0]}
