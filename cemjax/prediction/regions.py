@@ -6,6 +6,7 @@ once. So the peaks and valleys are found first, and then the height whose crossi
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -31,6 +32,9 @@ _N_PANELS = 221
 """Between those knots. With 61, a peak went unseen on 3% of an ensemble's rows."""
 
 _LEAST_POINT_MASS = 1e-4
+
+_MOST_MISSING = 3e-4
+"""Of a level. Rounding alone was seen to leave half as much."""
 
 FOOTPRINT = len(_KNOTS)
 
@@ -221,7 +225,24 @@ def _ends(density: _Density, profile: _Profile, level: Array, n_peaks: int) -> A
     guess = summit + jnp.log1p(-level)
     height = find_root(shortfall, floor, summit, guess, jnp.full_like(summit, 0.01))
     ends, crosses = each_component(lambda hill: hill.crossings(density, height), hills)
+    ends += _to_level(fixed, *lax.stop_gradient((hills, ends, crosses, height, level)))
     return jnp.sort(jnp.where(crosses, ends, jnp.nan).swapaxes(0, 1), axis=1)  # NaN sorts last
+
+
+def _to_level(
+    density: _Density, hills: _Hill, ends: Array, crosses: Array, height: Array, level: Array
+) -> Array:
+    """How far to move (R, 2, B) `ends` if they miss `level`.
+
+    A peak between two knots goes unseen, and then the mass jumps as the height passes its valley.
+    """
+    inside = jax.vmap(density.inside)(ends)
+    missing = level - density.mass(inside[:, 0], inside[:, 1]).sum(0, keepdims=True)
+    moves = crosses & (inside == ends)
+    rate = jnp.where(moves, jnp.exp(height[None] - jax.vmap(density.tilt)(ends)), 0).sum((0, 1))
+    step = (missing / rate[None])[None] * np.array([-1, 1], ends.dtype)[None, :, None]
+    step = jnp.clip(step, hills.feet[:, :1] - ends, hills.feet[:, 1:] - ends)
+    return jnp.where(moves & (abs(missing[None]) > _MOST_MISSING), step, 0)
 
 
 def _landmarks(density: _Density, profile: _Profile, count: int) -> tuple[Array, Array]:
