@@ -22,6 +22,10 @@ LEAST_FRACTION = 0.02
 N_PLAIN_STEPS = 4
 """The first steps move rows between components, and say little about the curvature ahead."""
 
+SCALES = 0.5, 100
+"""The range of L-BFGS's factor on the CEM step, which is seldom too long. A short step's fall in
+gradient is mostly rounding, which would shrink the next, until the fit seemed to have converged."""
+
 STALE_GAIN, STALE_AGE = 0.005, 16
 """Curvatures are renewed after a gain of so many nats a row, or else after so many steps. They
 follow the responsibilities, which cannot move far while the objective does not."""
@@ -109,7 +113,7 @@ class Accelerated(Method):
         # The two-loop recursion, as products with all pairs at once (Byrd, Nocedal, Schnabel).
         alpha = matmul(pairs.inverse, matmul(pairs.steps, slope))
         inner, unit = jax.vmap(cem_step)(jnp.stack([slope - matmul(alpha, pairs.falls), fall]))
-        inner *= jnp.where(curvature > 0, jnp.minimum(curvature / matmul(fall, unit), 100), 1)
+        inner *= jnp.where(curvature > 0, jnp.clip(curvature / matmul(fall, unit), *SCALES), 1)
         beta = matmul(pairs.curvatures * alpha - matmul(pairs.falls, inner), pairs.inverse)
         direction = unravel(inner + matmul(beta, pairs.steps)).masked(pinned=pinned)
 
