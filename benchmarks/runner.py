@@ -6,11 +6,10 @@ import traceback
 import warnings
 from pathlib import Path
 
-import jax
-
 from benchmarks import machine, render
 from benchmarks.records import Record
 from benchmarks.settings import Settings, Skipped
+from benchmarks.timing import forget_programs
 
 
 def run(name: str, settings: Settings, folder: Path) -> bool:
@@ -21,8 +20,7 @@ def run(name: str, settings: Settings, folder: Path) -> bool:
         earlier = Record.load(path)
         if earlier.environment | {"date": None} == record.environment | {"date": None}:
             record.rows = earlier.rows
-    if not settings.quick:
-        jax.clear_caches()  # so that a first call does not depend on the suites before it
+    forget_programs(settings)  # so that a first call does not depend on the suites before it
     try:
         with warnings.catch_warnings():
             # Many fits here stop at max_iter on purpose. Where a status matters, it is shown.

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.settings import ROOT
+from benchmarks.settings import ROOT, Settings
 
 Run = Callable[[], Any]
 
@@ -27,6 +27,12 @@ class Timing:
     def median(self, per: float = 1) -> float | None:
         """The median warm time, divided by `per`."""
         return statistics.median(self.warm) / per if self.warm else None
+
+
+def forget_programs(settings: Settings) -> None:
+    """Make the next calls cold. Quick mode measures nothing, and keeps what it has compiled."""
+    if not settings.quick:
+        jax.clear_caches()
 
 
 def timed(run: Run) -> tuple[float, Any]:

@@ -13,7 +13,7 @@ from benchmarks import autodiff, datasets, peers
 from benchmarks.records import Row, ratio
 from benchmarks.settings import Settings
 from benchmarks.synthetic import SMALL, SMALL_ITERATIONS, Shape
-from benchmarks.timing import Run, interleave, raw
+from benchmarks.timing import Run, forget_programs, interleave, raw
 
 SHAPES = [Shape(40_000, 2, 1, 8), Shape(20_000, 8, 2, 8)]
 LARGE_SHAPES = [Shape(100_000, 2, 1, 8), Shape(100_000, 8, 1, 16)]
@@ -39,8 +39,7 @@ def race(
     """Time `baseline` against a `fit` that stops at the iteration where `scout` got to `goal`."""
     n_iter, n_passes = reaching(scout, goal)
     stopped = None if n_iter is None else partial(fit, **settings.choose({"max_iter": n_iter}, {}))
-    if not settings.quick:
-        jax.clear_caches()
+    forget_programs(settings)
     timings = interleave({"baseline": baseline, "cemjax": stopped}, settings.repeats)
     theirs, ours = timings["baseline"].median(), timings["cemjax"].median() or math.inf
     cells = {

@@ -6,14 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 import cemjax
 from benchmarks.records import Row, ratio
 from benchmarks.settings import Settings
 from benchmarks.synthetic import SMALL, Shape
-from benchmarks.timing import interleave, timed
+from benchmarks.timing import forget_programs, interleave, timed
 
 N_QUERIED = 2048
 
@@ -47,8 +46,7 @@ def run(settings: Settings) -> Iterator[Row]:
         x, y = Shape(n_rows + N_QUERIED, settings.choose(4, SMALL.n_inputs), 1, 0).draw()
         training, test = (x[:n_rows], y[:n_rows]), (x[n_rows:], y[n_rows:])
         fit = partial(cemjax.fit_ensemble, 0, *training, effort=settings.effort, progress=False)
-        if not settings.quick:
-            jax.clear_caches()
+        forget_programs(settings)
         seconds, result = timed(fit)
         cells = {
             "Cold (s)": seconds,

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 
-import jax
 import numpy as np
 
 import cemjax
@@ -12,14 +11,13 @@ from benchmarks.contenders import ngboost_stopped_early
 from benchmarks.peers import installed
 from benchmarks.records import Row, ratio
 from benchmarks.settings import Settings
-from benchmarks.timing import timed
+from benchmarks.timing import forget_programs, timed
 
 
 def run(settings: Settings) -> Iterator[Row]:
     for data in datasets.real_or_generated(settings, datasets.with_standard_splits(settings)):
         x, y, *test = next(data.splits(settings))
-        if not settings.quick:
-            jax.clear_caches()
+        forget_programs(settings)
         fit = partial(cemjax.fit_ensemble, 0, x, y, effort=settings.effort, progress=False)
         cold, _ = timed(fit)
         seconds = nll = None

@@ -34,7 +34,7 @@ _N_PANELS = 221
 _LEAST_POINT_MASS = 1e-4
 
 _MOST_MISSING = 3e-4
-"""Of a level. Rounding alone was seen to leave half as much."""
+"""Of a level. On 500 rows of one ensemble, uncorrected regions missed by half this at most."""
 
 FOOTPRINT = len(_KNOTS)
 
